@@ -1,0 +1,169 @@
+"""The operations that a device must supply.
+
+Activations are [tokens, width] tensors of `Kernels.dtype`. Their rows may be strided (a slice of
+the columns of a wider tensor), but each row is contiguous. Kernels write into `out`, and never wait
+for the host. No size need be a multiple of a tile.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from bulkhead_kernels.operands import (
+    Activation,
+    Allocate,
+    Batch,
+    Draws,
+    Form,
+    KVCache,
+    Matrix,
+    Norm,
+    Quantized,
+)
+
+Replay = Callable[[int], None]
+"""Runs recorded work again, on this many tokens."""
+
+
+class Kernels(ABC):
+    device: torch.device
+    dtype: torch.dtype
+
+    @abstractmethod
+    def matrix(self, form: Form, allocate: Allocate) -> Matrix:
+        """Lay out a matrix, without touching its memory."""
+
+    @abstractmethod
+    def pack(self, matrix: Matrix, rows: Tensor | Quantized, first: int = 0, member: int = 0) -> None:
+        """Store host `rows` as the outputs from `first` on, in one member of the stack.
+
+        Plain rows may have any float type and any strides.
+        """
+
+    @abstractmethod
+    def kv_cache(
+        self,
+        blocks: int,
+        block_size: int,
+        kv_heads: int,
+        head_size: int,
+        dtype: torch.dtype,
+        allocate: Allocate,
+    ) -> KVCache:
+        """Lay out one layer's cache, without touching its memory. Its size is proportional to `blocks`."""
+
+    @abstractmethod
+    def embed(
+        self, out: Tensor, table: Matrix, ids: Tensor, first: int = 0, scale: float = 1.0, add: bool = False
+    ) -> None:
+        """Set `out`, or add to it, row `ids - first` of `table` times `scale`; zeros if there is no such row."""
+
+    @abstractmethod
+    def linear(self, out: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> None:
+        """out = x @ matrix.T + bias. The bias has the activations' type."""
+
+    @abstractmethod
+    def norm(self, out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
+        """Normalize `x`; or add `x` to `residual` in place and normalize that. `out` may be either."""
+
+    @abstractmethod
+    def add(self, out: Tensor, x: Tensor) -> None:
+        """out += x"""
+
+    @abstractmethod
+    def permute(self, out: Tensor, x: Tensor, order: Tensor) -> None:
+        """out = x[:, order], for an int32 `order`."""
+
+    @abstractmethod
+    def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
+        """out = f(x). If `x` is twice as wide as `out` it is [gate | up], and out = f(gate) * up."""
+
+    @abstractmethod
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        rope: Tensor | None,
+        head_norms: tuple[Norm, Norm] | None = None,
+    ) -> None:
+        """Finish the queries in place, and write keys and values to the cache.
+
+        `qkv` is [queries | keys | values]; only its queries have a meaning afterwards. Each query head
+        and key head gets its RMS norm from `head_norms`, then its rotation. `rope` is float32
+        [positions, rotated], cosines and then sines; it turns element i of a head against element
+        i + rotated / 2 and leaves those from `rotated` on alone.
+        """
+
+    @abstractmethod
+    def attention(
+        self,
+        out: Tensor,
+        queries: Tensor,
+        cache: KVCache,
+        batch: Batch,
+        scale: float,
+        window: int = 0,
+        soft_cap: float = 0.0,
+    ) -> None:
+        """Causal attention over the cache, which already holds this step's keys and values.
+
+        Adjacent query heads share a KV head. With a `window`, a token sees that many positions, its
+        own included. With a `soft_cap` c, a scaled score s becomes c * tanh(s / c).
+        """
+
+    @abstractmethod
+    def lora(self, out: Tensor, x: Tensor, down: Tensor, up: Tensor, ranks: Tensor, slots: Tensor) -> None:
+        """out[t] += (x[t] @ down[s, :r].T) @ up[s, :r], where s = slots[t] and r = ranks[s].
+
+        `down` is [slots, rank, inputs] and `up` is [slots, rank, outputs], of the activations' type.
+        `ranks` and `slots` are int32. A token whose slot is -1, or whose rank is 0, is left alone.
+        """
+
+    @abstractmethod
+    def experts(
+        self,
+        out: Tensor,
+        x: Tensor,
+        router_logits: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        top_k: int,
+        renormalize: bool,
+        activation: Activation,
+    ) -> None:
+        """A mixture of gated MLPs, one for each member of the two stacks.
+
+        A token goes to the `top_k` experts with the largest logits (the lowest index among equals),
+        weighted by the softmax over all experts, or over the chosen ones if `renormalize`.
+        """
+
+    @abstractmethod
+    def sample(self, out: Tensor, logits: Tensor, draws: Draws) -> None:
+        """Write a token for each row of float32 `logits` to int32 `out`, leaving the logits alone.
+
+        The order is temperature, min-p, top-k, top-p; tokens that tie at a cut are all kept. The token
+        is the largest of score + Gumbel noise, with the noise that `reference.noise` defines.
+        A row that holds NaN or +inf, or nothing but -inf, gives -1.
+        """
+
+    def record(self, work: Callable[[], None], tokens: int) -> Replay | None:
+        """Record what `work` does with `tokens` tokens, or answer None if this set cannot.
+
+        `work` may call only `call_host`, `post` and the kernels from `embed` to `experts`, on tensors that stay
+        in place, and might not be run for effect. If `replays_any_batch`, the recording serves every
+        batch of up to `tokens` tokens; otherwise exactly that many, with one token to a sequence.
+        """
+        return None
+
+    replays_any_batch = False
+
+    def call_host(self, action: Callable[[int], None], tokens: int) -> None:
+        """Run `action(tokens)` in order with the kernels, in a replay too: this is how collectives join."""
+        action(tokens)
+
+    def post(self, cell: Tensor, value: int) -> None:
+        """Store `value` in the one int64 of host tensor `cell`, so that another process sees progress."""
+        cell.fill_(value)

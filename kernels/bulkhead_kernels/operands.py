@@ -1,0 +1,127 @@
+"""What kernels take besides plain tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Allocate = Callable[[tuple[int, ...], torch.dtype], Tensor]
+"""Hands out a contiguous tensor, aligned to 256 bytes, in memory that outlives the process.
+
+New memory is zero. Whoever calls this must not touch the result yet: it is a `meta` tensor while
+memory is being counted, and read-only and already full when a standby attaches.
+"""
+
+Encoding = Literal["float32", "float16", "bfloat16", "int8", "int4", "fp8"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+PLAIN_DTYPES: dict[str, torch.dtype] = {
+    "float32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+}
+
+
+@dataclass(frozen=True)
+class Form:
+    """The size and encoding of a weight matrix, or of a stack of equal ones."""
+
+    outputs: int
+    inputs: int
+    encoding: Encoding
+    group: int = 0
+    """Consecutive inputs that share a scale: a multiple of 8, or 0 for all. The last group may be short."""
+    stack: int = 1
+
+    @property
+    def groups(self) -> int:
+        return -(-self.inputs // self.group) if self.group else 1
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """Rows of a quantized matrix, unpacked. They stand for `(values - zeros) * scales`."""
+
+    values: Tensor
+    """[rows, inputs]: int8; uint8 from 0 to 15 for int4; float8_e4m3fn for fp8."""
+    scales: Tensor
+    """[rows, groups], float32."""
+    zeros: Tensor | None = None
+    """[rows, groups], uint8 from 0 to 16. Only int4 has them."""
+
+    def expand(self, group: int) -> Tensor:
+        inputs = self.values.shape[1]
+        owner = torch.arange(inputs, device=self.values.device) // (group or inputs)
+        zeros = 0 if self.zeros is None else self.zeros.float()[:, owner]
+        return (self.values.float() - zeros) * self.scales[:, owner]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight matrix. Only the kernel set that made it knows the layout of its tensors."""
+
+    form: Form
+    data: Tensor
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    """An RMS norm, or a layer norm if `centered`. Weight and bias are float32."""
+
+    weight: Tensor
+    eps: float
+    centered: bool = False
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's keys and values. The layout within a block is the kernel set's own."""
+
+    keys: Tensor
+    values: Tensor
+    block_size: int
+    """A multiple of 16."""
+    kv_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where a step's tokens belong. All tensors are int32.
+
+    The tokens of a sequence are adjacent and have consecutive positions. Padding tokens, which a
+    graph may run, are sequences of one token at position 0 of a row that holds a scratch block.
+    """
+
+    positions: Tensor
+    """[tokens]"""
+    rows: Tensor
+    """[tokens]: each token's row in `block_tables`."""
+    block_tables: Tensor
+    """[rows, blocks]. Entries past a sequence's end are stale, and so is the rest of its last block:
+    it may hold anything, NaN included."""
+    starts: Tensor
+    """[sequences + 1]: the index of each sequence's first token, then the number of tokens."""
+    longest: int
+    """The most tokens that one sequence has in this step."""
+
+
+@dataclass(frozen=True)
+class Draws:
+    """How to sample each row of logits. Every tensor is [rows]."""
+
+    temperature: Tensor
+    """float32; 0 takes the largest logit, and the lowest id among equals."""
+    top_k: Tensor
+    """int32; 0 is off."""
+    top_p: Tensor
+    """float32; 1 is off."""
+    min_p: Tensor
+    """float32; 0 is off."""
+    keys: Tensor
+    """int64, well mixed: the draw depends on this and the logits alone."""
