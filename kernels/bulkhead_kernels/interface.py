@@ -58,7 +58,7 @@ class Kernels(ABC):
     def embed(
         self, out: Tensor, table: Matrix, ids: Tensor, first: int = 0, scale: float = 1.0, add: bool = False
     ) -> None:
-        """Set `out`, or add to it, row `ids - first` of `table` times `scale`; zeros if there is no such row."""
+        """Set `out`, or add to it, row `ids - first` of `table` times `scale`. A missing row is zeros."""
 
     @abstractmethod
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> None:
@@ -152,9 +152,10 @@ class Kernels(ABC):
     def record(self, work: Callable[[], None], tokens: int) -> Replay | None:
         """Record what `work` does with `tokens` tokens, or answer None if this set cannot.
 
-        `work` may call only `call_host`, `post` and the kernels from `embed` to `experts`, on tensors that stay
-        in place, and might not be run for effect. If `replays_any_batch`, the recording serves every
-        batch of up to `tokens` tokens; otherwise exactly that many, with one token to a sequence.
+        `work` may call only `call_host`, `post` and the kernels from `embed` to `experts`, on tensors
+        that stay in place, and might not be run for effect. If `replays_any_batch`, the recording serves
+        every batch of up to `tokens` tokens, and of a `Batch` reads only the positions, rows and block
+        tables. Otherwise it serves exactly that many, with one token to a sequence.
         """
         return None
 
