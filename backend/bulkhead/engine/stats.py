@@ -1,0 +1,66 @@
+"""What the engine tells about itself. Counters only grow; whoever exports them takes differences."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+State = Literal["loading", "ready", "recovering", "failed", "closed"]
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    device: str
+    ranks: int
+    vocab_size: int
+    max_model_len: int
+    kv_tokens: int
+    """How many tokens the KV cache holds."""
+    weight_bytes: int
+    kv_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class RequestRecord:
+    """One request that has ended. A time is None if the request did not get that far."""
+
+    reason: str
+    """`stop`, `length`, `cancelled`, `timeout` or `error`."""
+    n: int
+    prompt_tokens: int
+    generated_tokens: int
+    queue_s: float | None
+    first_token_s: float | None
+    per_token_s: float | None
+    """The mean time between a sample's tokens."""
+    total_s: float
+
+
+@dataclass(slots=True)
+class Stats:
+    state: State = "loading"
+    running: int = 0
+    waiting: int = 0
+    kv_blocks: int = 0
+    free_kv_blocks: int = 0
+    active_pids: list[int] = field(default_factory=list)
+    standby_pids: list[int] = field(default_factory=list)
+    """Empty until the standbys are warm."""
+
+    steps: int = 0
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    prefix_queried_tokens: int = 0
+    prefix_hit_tokens: int = 0
+    preemptions: int = 0
+    guessed_tokens: int = 0
+    accepted_guesses: int = 0
+    finishes: dict[str, int] = field(default_factory=dict)
+    """By `RequestRecord.reason`, and `refused` for requests that the queue had no room for."""
+    restarts: dict[str, int] = field(default_factory=dict)
+    """By cause, each of them present from the start."""
+    recovery_s: float = 0.0
+    """In all, from noticing each fault until ranks were ready again."""
+    last_recovery_s: float = 0.0
+
+    @property
+    def kv_cache_usage(self) -> float:
+        return 1 - self.free_kv_blocks / self.kv_blocks if self.kv_blocks else 0.0

@@ -1,0 +1,221 @@
+"""The ordered command stream: all that the stub and the ranks say to each other.
+
+Every rank gets every command, in one order, and answers each. A frame is a 4-byte length and then
+MessagePack, decoded into these types and no others.
+"""
+
+import struct
+from typing import Literal
+
+from msgspec import Struct, msgpack
+
+from bulkhead.settings import Settings
+
+LAST_SAMPLED = -1
+"""In `Step.tokens`: the token that the previous step sampled, which the stub has yet to see."""
+NOT_FINITE = -1
+"""In `Stepped.tokens`: the logits held NaN or infinity, or every token was masked."""
+
+
+class Inspect(Struct, tag=True):
+    """Check the model's configuration and the devices, before any weights are fetched."""
+
+    settings: Settings
+    folder: str
+
+
+class Load(Struct, tag=True):
+    """Form a group, fill new memory or attach to what the host holds, and warm up."""
+
+    rendezvous: str
+    attach: "Loaded | None"
+
+
+class Probe(Struct, tag=True):
+    """Show that an idle rank is alive."""
+
+
+class Sampling(Struct, omit_defaults=True):
+    key: int
+    """Stands for the seed and the sample's index."""
+    prompt_length: int
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    min_tokens: int = 0
+    stop_token_ids: list[int] = []
+    """Masked until there are `min_tokens` tokens."""
+    logprobs: int | None = None
+
+    @property
+    def penalized(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
+
+class Admit(Struct, array_like=True):
+    """A sequence takes a row, in place of whatever had it."""
+
+    row: int
+    sampling: Sampling
+    adapter_slot: int = -1
+    history: list[int] = []
+    """All its tokens so far, if it has penalties."""
+
+
+class Score(Struct, array_like=True):
+    """Prompt logprobs: how likely `targets` are after the step's tokens from `first` on."""
+
+    first: int
+    targets: list[int]
+    top: int
+
+
+class Pool(Struct, array_like=True):
+    """Embeddings: sum the final hidden states of `count` of the step's tokens."""
+
+    first: int
+    count: int
+
+
+class Step(Struct, tag=True, omit_defaults=True):
+    """One forward pass. `rows`, `positions`, `counts` and `samples` have an entry for each sequence."""
+
+    rows: list[int]
+    positions: list[int]
+    counts: list[int]
+    samples: list[int]
+    """After how many of its last tokens to sample: 0 within a prompt, more than 1 to check guesses."""
+    tokens: list[int]
+    admits: list[Admit] = []
+    blocks: list[tuple[int, int, list[int]]] = []
+    """Additions to block tables: (row, first index, blocks)."""
+    masks: dict[int, bytes] = {}
+    """By row, a little-endian bit for each token that may be sampled."""
+    scores: list[Score] = []
+    pools: list[Pool] = []
+
+
+class AdapterTensor(Struct, array_like=True):
+    dtype: Literal["float32", "float16", "bfloat16"]
+    shape: tuple[int, int]
+    data: bytes
+
+
+class AdapterModule(Struct, array_like=True):
+    """One linear layer's change, `scale * b @ a`, whole: each rank takes its share."""
+
+    name: str
+    """A key of `ModelFacts.adapter_targets`."""
+    a: AdapterTensor
+    b: AdapterTensor
+    scale: float
+
+
+class LoadAdapter(Struct, tag=True):
+    slot: int
+    modules: list[AdapterModule]
+
+
+class LimitVocabulary(Struct, tag=True):
+    """Never sample an id from `size` on: the tokenizer has no text for it."""
+
+    size: int
+
+
+Command = Inspect | Load | Probe | Step | LoadAdapter | LimitVocabulary
+
+
+class ModelFacts(Struct):
+    vocab_size: int
+    hidden_size: int
+    layers: int
+    max_model_len: int
+    adapter_targets: dict[str, tuple[int, int]]
+    """(outputs, inputs) of each linear layer that an adapter may change, by transformers' module name."""
+
+
+class Inspected(Struct, tag=True):
+    model: ModelFacts
+    device: Literal["cpu", "cuda"]
+    max_step_tokens: int
+    rendezvous: str
+    """From rank 0, where it waits for the others."""
+
+
+class Loaded(Struct, tag=True):
+    kv_blocks: int
+    """Block 0 is scratch and belongs to no sequence."""
+    max_model_len: int
+    weight_bytes: int
+    kv_bytes: int
+    shared: bool
+    """Whether the memory outlives the rank."""
+    timings: list[tuple[int, float]]
+    """(tokens, seconds) of the warm-up steps."""
+    notes: list[str] = []
+    """Lines for the log."""
+
+
+class Ranked(Struct, array_like=True):
+    """One position's logprobs."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Stepped(Struct, tag=True, omit_defaults=True):
+    digest: int
+    """Of the rank's collectives and tokens. Only rank 0 fills in the fields below."""
+    tokens: list[int] = []
+    logprobs: dict[int, Ranked] = {}
+    """By index in `tokens`."""
+    scores: list[list[Ranked]] = []
+    pools: list[list[float]] = []
+
+
+class Done(Struct, tag=True):
+    pass
+
+
+class Failed(Struct, tag=True):
+    """The command raised. The rank does no more work."""
+
+    kind: Literal["refusal", "exception", "collective", "device"]
+    code: str
+    reason: str
+    stack: str
+
+
+Answer = Inspected | Loaded | Stepped | Done | Failed
+
+
+class CommandFrame(Struct, array_like=True):
+    epoch: int
+    sequence: int
+    command: Command
+
+
+class AnswerFrame(Struct, array_like=True):
+    epoch: int
+    sequence: int
+    answer: Answer
+
+
+HEADER = struct.Struct("<I")
+decode_command = msgpack.Decoder(CommandFrame).decode
+decode_answer = msgpack.Decoder(AnswerFrame).decode
+
+
+def encode(frame: CommandFrame | AnswerFrame) -> bytearray:
+    buffer = bytearray(HEADER.size)
+    msgpack.Encoder().encode_into(frame, buffer, HEADER.size)
+    HEADER.pack_into(buffer, 0, len(buffer) - HEADER.size)
+    return buffer

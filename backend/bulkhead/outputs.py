@@ -1,0 +1,50 @@
+"""What a request yields. A stream's outputs each hold what is new; joined, they equal the whole."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    rank: int
+    """1 for the most likely token."""
+    decoded_token: str | None
+
+
+Logprobs = dict[int, Logprob]
+"""One position: the token that stands there first, then the most likely ones."""
+
+
+@dataclass(slots=True)
+class SampleOutput:
+    index: int
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    finish_reason: str | None = None
+    """`stop` or `length`, from the output in which this sample ends onwards."""
+    cumulative_logprob: float | None = None
+    """Over all of the sample's tokens so far, if `logprobs` was asked for."""
+    logprobs: list[Logprobs] | None = None
+
+
+@dataclass(slots=True)
+class RequestOutput:
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: list[SampleOutput]
+    """One for each of the `n` samples, even those with nothing new."""
+    finished: bool = False
+    prompt_logprobs: list[Logprobs | None] | None = None
+    """In the first output only. The first token has none."""
+    embedding: list[float] | None = None
+
+    def extend(self, later: "RequestOutput") -> None:
+        """Take in the next output of the same request."""
+        for mine, new in zip(self.outputs, later.outputs, strict=True):
+            mine.text += new.text
+            mine.token_ids += new.token_ids
+            mine.finish_reason = new.finish_reason
+            mine.cumulative_logprob = new.cumulative_logprob
+            if mine.logprobs is not None and new.logprobs:
+                mine.logprobs += new.logprobs
+        self.finished = later.finished
