@@ -16,6 +16,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     model: str
     tokenizer: str | None = None
     revision: str | None = None
+    tokenizer_revision: str | None = None
     download_dir: str | None = None
     load_format: Literal["auto", "safetensors", "pt", "dummy"] = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"

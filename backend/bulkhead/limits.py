@@ -1,0 +1,101 @@
+"""The stated limits on what a client may send, and a JSON parser that keeps to them."""
+
+import json
+import re
+
+from bulkhead.errors import InvalidArgument
+
+MAX_PROMPT_BYTES = 8 << 20
+MAX_PROMPT_TOKEN_IDS = 2 << 20
+MAX_JSON_BYTES = 8 << 20
+MAX_JSON_DEPTH = 64
+MAX_JSON_CONTAINERS = 100_000
+MAX_MESSAGES = 10_000
+MAX_N = 128
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARS = 1024
+MAX_STOP_TOKEN_IDS = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_CHARS = 256
+MAX_LOGIT_BIASES = 16_384
+MAX_ALLOWED_TOKEN_IDS = 1 << 18
+MAX_LOGPROBS = 1024
+MAX_NAME_CHARS = 256
+MAX_CHOICES = 10_000
+MAX_GRAMMAR_BYTES = 256 << 10
+
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+
+
+def utf8_size(text: str, what: str, limit: int) -> int:
+    """The size of `text` in bytes. Refuses more than `limit`, and text that UTF-8 cannot hold."""
+    size = len(text)
+    if size <= limit and not text.isascii():
+        try:
+            size = len(text.encode())
+        except UnicodeEncodeError as error:
+            raise InvalidArgument(
+                f"{what} is not valid Unicode: character {error.start:,} is half of a surrogate pair"
+            ) from None
+    if size > limit:
+        raise InvalidArgument(f"{what} is over the limit of {limit:,} bytes; shorten it")
+    return size
+
+
+def parse_json(text: str | bytes, what: str) -> object:
+    """Parse a client's JSON. `what` names it in errors."""
+    if isinstance(text, bytes):
+        if len(text) > MAX_JSON_BYTES:
+            raise InvalidArgument(f"{what} is over the limit of {MAX_JSON_BYTES:,} bytes; shorten it")
+        try:
+            text = text.decode()
+        except UnicodeDecodeError as error:
+            raise InvalidArgument(f"{what} is not valid UTF-8 at byte {error.start:,}") from None
+    else:
+        utf8_size(text, what, MAX_JSON_BYTES)
+    containers = _count_containers(text)
+    # The parser holds the GIL throughout, and lists and objects are what makes it slow.
+    if containers > MAX_JSON_CONTAINERS and _count_containers(_STRING.sub("", text)) > MAX_JSON_CONTAINERS:
+        raise _too_many(what)
+    try:
+        value = json.loads(text.removeprefix("\ufeff"))
+    except json.JSONDecodeError as error:
+        raise InvalidArgument(
+            f"{what} is not valid JSON: {error.msg} (line {error.lineno}, column {error.colno})"
+        ) from None
+    except RecursionError:
+        raise _too_deep(what) from None
+    except ValueError:
+        raise InvalidArgument(f"{what} holds a number with too many digits") from None
+    if containers > MAX_JSON_DEPTH:
+        check_nesting(value, what)
+    return value
+
+
+def check_nesting(value: object, what: str) -> None:
+    """Refuse lists and dicts that nest too deeply, are too many, or contain themselves."""
+    level = [value]
+    seen = 0
+    for _ in range(MAX_JSON_DEPTH + 1):
+        level = [item for item in level if isinstance(item, dict | list | tuple)]
+        if not level:
+            return
+        seen += len(level)
+        if seen > MAX_JSON_CONTAINERS:
+            raise _too_many(what)
+        parents, level = level, []
+        for parent in parents:
+            level += parent.values() if isinstance(parent, dict) else parent  # type: ignore[arg-type]
+    raise _too_deep(what)
+
+
+def _count_containers(text: str) -> int:
+    return text.count("[") + text.count("{")
+
+
+def _too_deep(what: str) -> InvalidArgument:
+    return InvalidArgument(f"{what} is nested more than {MAX_JSON_DEPTH} levels deep; flatten it")
+
+
+def _too_many(what: str) -> InvalidArgument:
+    return InvalidArgument(f"{what} has more than {MAX_JSON_CONTAINERS:,} lists and objects; shorten it")
