@@ -1,0 +1,180 @@
+"""Matrix products that cuBLAS cannot do: on quantized weights, and on tokens grouped by expert.
+
+The weights are the left operand. Hopper takes that one from registers, where they are expanded, and
+lets the right one be as narrow as a decode batch.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from bulkhead_kernels.cuda.chip import Chip, cdiv, follow, padded
+from bulkhead_kernels.cuda.rowwise import sum_parts
+from bulkhead_kernels.cuda.weights import split_scale, stretch, unpack
+from bulkhead_kernels.operands import Matrix
+
+_MOST_SPLITS = 8
+_BAND = 8
+"""Tiles of tokens that run side by side, so that both operands stay in the L2 cache."""
+
+
+@dataclass(frozen=True)
+class Routes:
+    """Which rows of a product each member of a stack computes. A row is one of a token's choices."""
+
+    counts: Tensor
+    """int32 [members]"""
+    rows: Tensor
+    """int32 [members, tokens], of which each member's first `counts` are set."""
+
+
+@triton.jit
+def _routed(counts, listed, tokens, tile, members: tl.constexpr, slots: tl.constexpr, height: tl.constexpr):
+    """A tile's member, its rows and which of them exist. Members own consecutive runs of tiles."""
+    everyone = tl.arange(0, slots)
+    sizes = tl.load(counts + everyone, everyone < members, 0)
+    tiles = (sizes + height - 1) // height
+    earlier = tl.cumsum(tiles, 0) <= tile
+    member = tl.sum(earlier.to(tl.int32))
+    places = (tile - tl.sum(tl.where(earlier, tiles, 0))) * height + tl.arange(0, height)
+    present = places < tl.sum(tl.where(everyone == member, sizes, 0))
+    return member, tl.load(listed + member * tokens + places, present, 0), present
+
+
+@triton.jit(do_not_specialize=["tokens", "band"])
+def _product(
+    out, partials, x, data, scales, bias, counts, listed, gains, out_stride, x_stride, data_stride, tokens, band,
+    inputs: tl.constexpr, outputs: tl.constexpr, encoding: tl.constexpr, group: tl.constexpr,
+    members: tl.constexpr, slots: tl.constexpr, fan_out: tl.constexpr,
+    height: tl.constexpr, across: tl.constexpr, depth: tl.constexpr, stages: tl.constexpr,
+    chained: tl.constexpr,
+):  # fmt: skip
+    """Row r of `out` comes from row r // fan_out of `x`. With several splits it goes to `partials`."""
+    if chained:
+        follow()
+    tile = tl.program_id(1) * band + tl.program_id(0) % band
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    if counts is not None:
+        member, rows, present = _routed(counts, listed, tokens, tile, members, slots, height)
+        idle = member >= members
+    else:
+        member = 0
+        rows = tile * height + tl.arange(0, height)
+        present = rows < tokens
+        idle = tile * height >= tokens
+    if idle:
+        return
+
+    dtype: tl.constexpr = x.dtype.element_ty
+    halves: tl.constexpr = 2 if encoding == "int4" else 1
+    reach: tl.constexpr = depth // halves
+    steps: tl.constexpr = (inputs + depth - 1) // depth
+    columns = tl.program_id(0) // band * across + tl.arange(0, across)
+    real = columns < outputs
+    lane = tl.arange(0, reach)
+    sources = x + (rows // fan_out).to(tl.int64)[None, :] * x_stride
+    weights = data + (member * outputs + columns).to(tl.int64)[:, None] * data_stride
+    if scales is not None:
+        groups: tl.constexpr = (inputs + group - 1) // group if group else 1
+        scale_row = scales + member * (groups * outputs) + columns
+        if group == 0:
+            factors, zeros = split_scale(tl.load(scale_row, real, 0.0)[:, None], encoding)
+
+    total = tl.full((across, height), 0.0, tl.float32)
+    share = (steps + splits - 1) // splits
+    for step in tl.range(split * share, tl.minimum(split * share + share, steps), num_stages=stages):
+        stored = real[:, None]
+        if scales is None and inputs % depth != 0:
+            stored &= (step * depth + lane < inputs)[None, :]
+        raw = tl.load(weights + step * reach + lane[None, :], stored, 0)
+        # Where a stretch has one scale, it multiplies the product: that is exact, and less work.
+        stepwise: tl.constexpr = scales is not None and group != 0 and group % depth == 0
+        if stepwise:
+            owner = step // (group // depth)
+            factors, zeros = split_scale(tl.load(scale_row + owner * outputs, real, 0.0)[:, None], encoding)
+            part = tl.full((across, height), 0.0, tl.float32)
+        else:
+            part = total
+        for half in tl.static_range(halves):
+            k = step * depth + half * reach + lane
+            wanted = present[None, :]
+            if inputs % depth != 0:
+                wanted &= (k < inputs)[:, None]
+            if scales is None:
+                w = raw
+            elif group % depth == 0:
+                w = unpack(raw, 4 * half, zeros, encoding, dtype)
+            else:
+                owners = scale_row[:, None] + (k // group * outputs)[None, :]
+                each, offsets = split_scale(tl.load(owners, stored & (k < inputs)[None, :], 0.0), encoding)
+                w = (unpack(raw, 4 * half, offsets, encoding, tl.float32) * each).to(dtype)
+            part = tl.dot(w, tl.load(sources + k[:, None], wanted, 0.0), part, input_precision="ieee")
+        total = total + part * factors if stepwise else part
+
+    if scales is not None and group == 0:
+        total *= factors
+    if gains is not None:
+        total *= tl.load(gains + rows, present, 0.0)[None, :]
+    lines = rows.to(tl.int64)[None, :]
+    live = real[:, None] & present[None, :]
+    if partials is not None:  # noqa: SIM102 (this test is made when compiling, the next when running)
+        if splits > 1:
+            tl.store(partials + (lines * splits + split) * outputs + columns[:, None], total, live)
+    if splits == 1:
+        if bias is not None:
+            total += tl.load(bias + columns, real, 0.0)[:, None]
+        tl.store(out + lines * out_stride + columns[:, None], total, live)
+
+
+def _tiling(chip: Chip, rows: int, matrix: Matrix, item_bytes: int) -> dict[str, int]:
+    """Each tiling serves at least a doubling of `rows`, which is what warm-up relies on."""
+    quantized = matrix.scales is not None
+    depth = stretch(matrix.form) if quantized else 64
+    if chip.interpreted:
+        return {"height": 64, "across": 256, "depth": depth, "stages": 1}
+    if item_bytes == 4:
+        return {"height": 16, "across": 64, "depth": depth, "stages": 2}
+    if rows <= 16:
+        return {"height": 16, "across": 64, "depth": depth if quantized else 128, "stages": 4}
+    if rows <= 64 or matrix.form.group % depth:
+        return {"height": 64, "across": 64, "depth": depth, "stages": 3}
+    return {"height": 128, "across": 128, "depth": depth, "stages": 3 if chip.roomy else 2, "num_warps": 8}
+
+
+def product(
+    chip: Chip,
+    out: Tensor,
+    x: Tensor,
+    matrix: Matrix,
+    bias: Tensor | None = None,
+    routes: Routes | None = None,
+    gains: Tensor | None = None,
+) -> None:
+    """out = x @ matrix.T * gains + bias. With `routes`, each row of `x` may feed several of `out`."""
+    form = matrix.form
+    rows = out.shape[0]
+    if not rows:
+        return
+    # Experts' loads are uneven, so their tile is sized for twice the mean.
+    tiling = _tiling(chip, 2 * rows // form.stack if routes else rows, matrix, x.element_size())
+    tiles = min(rows, rows // tiling["height"] + form.stack) if routes else cdiv(rows, tiling["height"])
+    column_tiles = cdiv(form.outputs, tiling["across"])
+    splits, partials = 1, None
+    if not routes and tiling["height"] <= 64:
+        splits = chip.splits(tiles * column_tiles, 4, min(_MOST_SPLITS, cdiv(form.inputs, 512)))
+        partials = x.new_empty((rows, splits, form.outputs) if splits > 1 else (1,), dtype=torch.float32)
+    band = min(tiles, _BAND)
+    chip.launch(
+        _product, (band * column_tiles, cdiv(tiles, band), splits),
+        out, partials, x, matrix.data, matrix.scales, bias,
+        routes.counts if routes else None, routes.rows if routes else None, gains,
+        out.stride(0), x.stride(0), matrix.data.stride(0), routes.rows.shape[1] if routes else rows, band,
+        inputs=form.inputs, outputs=form.outputs, encoding=form.encoding, group=form.group,
+        members=form.stack, slots=padded(form.stack), fan_out=rows // x.shape[0], **tiling,
+    )  # fmt: skip
+    if partials is not None and splits > 1:
+        sum_parts(chip, out, partials, _MOST_SPLITS, bias)

@@ -1,0 +1,83 @@
+"""Head norms, rotation and the cache write, in one pass over a step's heads."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from bulkhead_kernels.cuda.chip import Chip, cdiv, follow, padded
+from bulkhead_kernels.operands import Batch, KVCache, Norm
+
+
+@triton.jit(do_not_specialize=["positions", "rows", "tables", "table_stride", "tokens"])
+def _rope_and_store(
+    qkv, keys, values, rope, query_gain, key_gain, positions, rows, tables,
+    stride, rope_stride, table_stride, tokens, query_eps, key_eps,
+    heads: tl.constexpr, kv_heads: tl.constexpr, head_size: tl.constexpr, rotated: tl.constexpr,
+    block_size: tl.constexpr, down: tl.constexpr, across: tl.constexpr, chained: tl.constexpr,
+):  # fmt: skip
+    """Each row of the tile is one head of one token: a query, a key or a value."""
+    if chained:
+        follow()
+    index = tl.program_id(0) * down + tl.arange(0, down)[:, None]
+    token = index // (heads + 2 * kv_heads)
+    head = index % (heads + 2 * kv_heads)
+    is_query = head < heads
+    is_value = head >= heads + kv_heads
+    dims = tl.arange(0, across)[None, :]
+    present = token < tokens
+    live = present & (dims < head_size)
+
+    position = tl.load(positions + token, present, 0)
+    row = tl.load(rows + token, present, 0).to(tl.int64)
+    block = tl.load(tables + row * table_stride + position // block_size, present, 0).to(tl.int64)
+    source = qkv + token.to(tl.int64) * stride + head * head_size
+    raw = tl.load(source + dims, live, 0.0).to(tl.float32)
+
+    x = raw
+    if query_gain is not None:
+        shrink = tl.rsqrt(tl.sum(x * x, 1)[:, None] / head_size + tl.where(is_query, query_eps, key_eps))
+        real = dims < head_size
+        x *= shrink * tl.where(is_query, tl.load(query_gain + dims, real), tl.load(key_gain + dims, real))
+    if rope is not None:
+        half: tl.constexpr = rotated // 2
+        turns = present & (dims < rotated)
+        opposite = (dims + half) % rotated
+        partner = tl.load(source + opposite, turns, 0.0).to(tl.float32)
+        if query_gain is not None:
+            partner *= shrink * tl.where(
+                is_query, tl.load(query_gain + opposite), tl.load(key_gain + opposite)
+            )
+        angles = rope + position.to(tl.int64) * rope_stride + dims % half
+        cos = tl.load(angles, turns, 0.0)
+        sin = tl.load(angles + half, turns, 0.0)
+        x = tl.where(dims < rotated, x * cos + tl.where(dims < half, -partner, partner) * sin, x)
+        # Queries are rewritten in place, and another thread may still have to read its partner.
+        tl.debug_barrier()
+
+    slot = ((block * kv_heads + (head - heads) % kv_heads) * block_size + position % block_size) * head_size
+    tl.store(source + dims, x, live & is_query)
+    tl.store(keys + slot + dims, x, live & (head >= heads) & (head < heads + kv_heads))
+    tl.store(values + slot + dims, raw, live & is_value)
+
+
+def rope_and_store(
+    chip: Chip,
+    qkv: Tensor,
+    cache: KVCache,
+    batch: Batch,
+    rope: Tensor | None,
+    head_norms: tuple[Norm, Norm] | None,
+) -> None:
+    tokens, width = qkv.shape
+    all_heads = width // cache.head_size
+    across = padded(cache.head_size)
+    down = max(1, chip.elements // across)
+    gains = [norm.weight for norm in head_norms] if head_norms else [None, None]
+    eps = [float(norm.eps) for norm in head_norms] if head_norms else [0.0, 0.0]
+    chip.launch(
+        _rope_and_store, (cdiv(tokens * all_heads, down),),
+        qkv, cache.keys, cache.values, rope, *gains, batch.positions, batch.rows, batch.block_tables,
+        qkv.stride(0), 0 if rope is None else rope.stride(0), batch.block_tables.stride(0), tokens, *eps,
+        heads=all_heads - 2 * cache.kv_heads, kv_heads=cache.kv_heads, head_size=cache.head_size,
+        rotated=0 if rope is None else rope.shape[1], block_size=cache.block_size, down=down, across=across,
+    )  # fmt: skip
