@@ -46,6 +46,13 @@ def read_bytes(path: Path, limit: int = _MAX_FILE_BYTES) -> bytes:
         raise InvalidArgument(f"{path_text(path)} cannot be read: {error.strerror}") from None
 
 
+def read_text(path: Path, limit: int = _MAX_FILE_BYTES) -> str:
+    try:
+        return read_bytes(path, limit).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InvalidArgument(f"{path_text(path)} is not UTF-8; save the file as UTF-8") from None
+
+
 def read_json(path: Path, *, unique_keys: bool = False) -> Any:
     """Parse a file in UTF-8, 16 or 32, with or without a byte-order mark. Errors name file and line."""
     data, name = read_bytes(path), path_text(path)

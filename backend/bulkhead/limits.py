@@ -23,6 +23,8 @@ MAX_LOGPROBS = 1024
 MAX_NAME_CHARS = 256
 MAX_CHOICES = 10_000
 MAX_GRAMMAR_BYTES = 256 << 10
+SANDBOX_CPU_S = 2
+SANDBOX_BYTES = 1 << 30
 
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 

@@ -13,7 +13,8 @@ _IGNORED_BECAUSE = {
     "Triton names the model": "served_model_name",
     "prompts are always chunked": """enable_chunked_prefill max_num_partial_prefills disable_chunked_mm_input
         max_long_partial_prefills long_prefill_token_threshold""",
-    "a preempted sequence is recomputed": "swap_space preemption_mode kv_offloading_size kv_offloading_backend",
+    "a preempted sequence is recomputed": """swap_space preemption_mode kv_offloading_size
+        kv_offloading_backend""",
     "weights stay on the device": "cpu_offload_gb enable_sleep_mode",
     "gpu_memory_utilization or num_kv_blocks sizes the KV cache": "kv_cache_memory_bytes",
     "priorities always apply, then the order of arrival": "scheduling_policy",
@@ -21,7 +22,7 @@ _IGNORED_BECAUSE = {
         disable_mm_preprocessor_cache allowed_local_media_path allowed_media_domains skip_mm_profiling
         mm_encoder_tp_mode interleave_mm_strings language_model_only enable_prompt_embeds""",
     "every model both generates and embeds": "task runner convert",
-    "structured output always uses llguidance": """guided_decoding_backend guided_decoding_disable_fallback""",
+    "structured output always uses llguidance": "guided_decoding_backend guided_decoding_disable_fallback",
     "a request's defaults never come from the checkpoint, as under the vLLM backend": "generation_config",
     "it belongs to vLLM's own HTTP server": """enable_auto_tool_choice tool_call_parser uvicorn_log_level
         response_role chat_template_content_format""",

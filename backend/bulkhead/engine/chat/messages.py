@@ -1,0 +1,71 @@
+"""A client's messages and tools, checked and put in the form that templates expect."""
+
+import json
+from typing import Any
+
+from bulkhead import limits
+from bulkhead.errors import InvalidArgument, Unsupported
+from bulkhead.prompts import Chat
+from bulkhead.values import show, wrong
+
+
+def serialize(chat: Chat) -> str:
+    """The chat as JSON, so that nothing but plain data reaches a template."""
+    if not isinstance(chat.messages, list | tuple) or not chat.messages:
+        raise wrong("messages", 'a list such as [{"role": "user", "content": "Hello"}]', chat.messages)
+    if len(chat.messages) > limits.MAX_MESSAGES:
+        raise InvalidArgument(
+            f"there are {len(chat.messages):,} messages; the limit is {limits.MAX_MESSAGES:,}"
+        )
+    tools = chat.tools
+    if tools is not None and not (
+        isinstance(tools, list | tuple) and all(isinstance(t, dict) for t in tools)
+    ):
+        raise wrong("tools", "a list of objects", tools)
+    limits.check_nesting([*chat.messages, *(tools or ())], "the chat")
+    messages = [_message(f"messages[{at}]", message) for at, message in enumerate(chat.messages)]
+    try:
+        text = json.dumps({"messages": messages, "tools": tools or None}, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"the chat is not JSON: {str(error)[:200]}") from None
+    limits.utf8_size(text, "the chat", limits.MAX_PROMPT_BYTES)
+    return text
+
+
+def _message(key: str, raw: object) -> dict[str, Any]:
+    if not isinstance(raw, dict):
+        raise wrong(key, "an object with a role and a content", raw)
+    # Templates test whether a key is there, and would print a null as "None".
+    message = {name: value for name, value in raw.items() if value is not None}
+    if not isinstance(message.get("role"), str):
+        raise wrong(f"{key}.role", "a string", message.get("role"))
+    content = message.get("content")
+    if isinstance(content, list):
+        message["content"] = "\n".join(_text(f"{key}.content", part) for part in content)
+    elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+        raise wrong(f"{key}.content", "a string or a list of text parts", content)
+    if "tool_calls" in message:
+        if not isinstance(message["tool_calls"], list):
+            raise wrong(f"{key}.tool_calls", "a list", message["tool_calls"])
+        message["tool_calls"] = [_call(f"{key}.tool_calls", call) for call in message["tool_calls"]]
+    return message
+
+
+def _text(key: str, part: object) -> str:
+    if isinstance(part, dict) and part.get("type", "text") != "text":
+        raise Unsupported(f"{key} has a part of type {show(part['type'])}; only text is served")
+    text = part.get("text") if isinstance(part, dict) else part
+    if not isinstance(text, str):
+        raise wrong(f"the text of each part of {key}", "a string", text)
+    return text
+
+
+def _call(key: str, call: object) -> dict[str, Any]:
+    """OpenAI's clients send a call's arguments as JSON text, and templates expect the object."""
+    if not isinstance(call, dict):
+        raise wrong(f"each entry of {key}", "an object", call)
+    function = call.get("function")
+    if isinstance(function, dict) and isinstance(text := function.get("arguments"), str):
+        arguments = limits.parse_json(text.strip() or "{}", f"the text of the arguments in {key}")
+        return call | {"function": function | {"arguments": arguments}}
+    return call

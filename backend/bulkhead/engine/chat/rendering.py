@@ -1,0 +1,61 @@
+"""Rendering as transformers does it. This runs in the sandbox process, and in Jinja's own sandbox."""
+
+import json
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from bulkhead.errors import InvalidArgument
+from bulkhead.limits import MAX_PROMPT_BYTES
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Any) -> jinja2.nodes.Node:
+        next(parser.stream)
+        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def render(template: str, chat: str, named_tokens: dict[str, str]) -> str:
+    variables = named_tokens | json.loads(chat) | {"documents": None, "add_generation_prompt": True}
+    text = bytearray()
+    for part in _compile(template).generate(variables):
+        text += part.encode()
+        if len(text) > MAX_PROMPT_BYTES:
+            raise InvalidArgument(f"gives more than {MAX_PROMPT_BYTES:,} bytes; shorten the chat")
+    return text.decode()
+
+
+@lru_cache(maxsize=4)
+def _compile(template: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _refuse
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment.from_string(template)
+
+
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    # Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on.
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _refuse(reason: object) -> NoReturn:
+    raise InvalidArgument(f"refuses these messages: {reason}")

@@ -1,0 +1,48 @@
+"""A checkpoint's chat templates, from whichever file holds them."""
+
+import os
+
+from bulkhead.engine.chat.messages import serialize
+from bulkhead.engine.sandbox import Sandbox
+from bulkhead.engine.text.loading import TokenizerFiles
+from bulkhead.errors import Unsupported
+from bulkhead.files import read_object, read_text
+from bulkhead.prompts import Chat
+
+_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+
+
+class ChatTemplate:
+    def __init__(self, files: TokenizerFiles, sandbox: Sandbox) -> None:
+        self._named_tokens = files.named_tokens
+        self._sandbox = sandbox
+        self._templates = _read_templates(files)
+
+    def render(self, chat: Chat) -> str:
+        """The prompt for the assistant's next turn. It has its own start token, if it needs one."""
+        # Jinja is imported only by those who chat.
+        from bulkhead.engine.chat.rendering import render
+
+        template = (self._templates.get("tool_use") if chat.tools else None) or self._templates.get("default")
+        if not template:
+            raise Unsupported(
+                "this model has no chat template; send the prompt as text, "
+                "or put a chat_template.jinja in the tokenizer's folder"
+            )
+        return str(
+            self._sandbox.call("the chat template", render, template, serialize(chat), self._named_tokens)
+        )
+
+
+def _read_templates(files: TokenizerFiles) -> dict[str, str]:
+    paths = {name: files.folder / file for name, file in _FILES.items()}
+    if found := {name: read_text(path) for name, path in paths.items() if os.path.exists(path)}:
+        return found
+    listed = files.config.get("chat_template")
+    listed = listed or read_object(files.folder / "chat_template.json", optional=True).get("chat_template")
+    if isinstance(listed, list):
+        listed = {
+            str(entry.get("name")): entry.get("template") for entry in listed if isinstance(entry, dict)
+        }
+    named = listed if isinstance(listed, dict) else {"default": listed}
+    return {name: text for name, text in named.items() if isinstance(text, str)}

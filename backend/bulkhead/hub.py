@@ -1,0 +1,207 @@
+"""Where a checkpoint's files are: in a folder, or in the hub's cache once the needed ones are fetched."""
+
+import errno
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from bulkhead.errors import BulkheadError, InvalidArgument, NotFound, Unavailable
+from bulkhead.files import path_text, read_object, to_path
+from bulkhead.settings import Settings
+
+log = logging.getLogger("bulkhead")
+
+_ANSWER_TIMEOUT_S = 15
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+_METADATA = (
+    "config.json",
+    "generation_config.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "modules.json",
+)
+# Each group is enough by itself, and the first that is complete is used.
+_VOCABULARIES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
+_TOKENIZER_EXTRAS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+)
+_WEIGHTS = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+_TOKEN_ADVICE = "set HF_TOKEN in the server's environment to a token that has access"
+
+
+@dataclass
+class _Source:
+    """One folder, or one commit of a hub repository."""
+
+    name: str
+    files: frozenset[str]
+    folder: Path
+    cache: Path | None = None
+    online: bool = False
+
+    def fetch(self, names: Iterable[str], progress: bool = False) -> None:
+        """Fetch those of `names` that exist. A snapshot's folder is named after its commit."""
+        for name in names:
+            if self.online and name in self.files:
+                _download(self.name, name, self.folder.name, self.cache, progress)
+
+
+# A branch may move between the calls of one load, and all its files must come from one commit.
+_pinned: dict[tuple[str, str | None, str | None], _Source] = {}
+
+
+def fetch_metadata(settings: Settings) -> Path:
+    """The model's folder, with its configuration and no weights yet. A load starts with this call."""
+    _pinned.pop((settings.model, settings.revision, settings.download_dir), None)
+    source = _open(settings.model, settings.revision, settings.download_dir)
+    if "config.json" not in source.files:
+        advice = "name a checkpoint in the format of transformers"
+        if "adapter_config.json" in source.files:
+            advice = "it is a LoRA adapter: name its base model, and list the adapter in multi_lora.json"
+        raise NotFound(f"{source.name} has no config.json; {advice}")
+    source.fetch([*_METADATA, *(name for name in source.files if name.endswith("_Pooling/config.json"))])
+    return source.folder
+
+
+def fetch_tokenizer(settings: Settings) -> Path | None:
+    """The tokenizer's folder, or None for dummy weights that come with no tokenizer."""
+    name = settings.tokenizer or settings.model
+    revision = settings.tokenizer_revision or (settings.revision if name == settings.model else None)
+    source = _open(name, revision, settings.download_dir)
+    for vocabulary in _VOCABULARIES:
+        if source.files.issuperset(vocabulary):
+            source.fetch([*vocabulary, *_TOKENIZER_EXTRAS])
+            return source.folder
+    if settings.load_format == "dummy" and not settings.tokenizer:
+        return None
+    raise NotFound(
+        f"{name} has no tokenizer.json, tokenizer.model, or vocab.json with merges.txt; "
+        "set tokenizer to a hub id or a folder that has one"
+    )
+
+
+def fetch_weights(settings: Settings, progress: bool = False) -> None:
+    """Fetch one set of weights, safetensors if there are any, into the model's folder."""
+    if settings.load_format == "dummy" or os.path.isdir(to_path(settings.model)):
+        return
+    source = _open(settings.model, settings.revision, settings.download_dir)
+    kinds = [name for kind, name in _WEIGHTS.items() if settings.load_format in ("auto", kind)]
+    names = next(filter(None, (_weight_files(source, whole) for whole in kinds)), kinds[:1])
+    if missing := [name for name in names if name not in source.files]:
+        if source.online:
+            raise NotFound(f"{source.name} has no {missing[0]!r}; check load_format and revision")
+        raise Unavailable(f"the cached copy of {source.name} lacks {missing[0]!r}; load it once while online")
+    source.fetch(names, progress)
+
+
+def _weight_files(source: _Source, whole: str) -> list[str]:
+    if (index := f"{whole}.index.json") in source.files:
+        source.fetch([index])
+        shards = read_object(source.folder / index).get("weight_map")
+        if not isinstance(shards, dict):
+            raise InvalidArgument(f"{index} of {source.name} has no weight_map")
+        return sorted(set(map(str, shards.values())))
+    if whole in source.files:
+        return [whole]
+    # Quantizers have named their single file after their options.
+    others = [name for name in source.files if "/" not in name and name.endswith(".safetensors")]
+    return others if whole.endswith(".safetensors") and len(others) == 1 else []
+
+
+def _open(name: str, revision: str | None, download_dir: str | None) -> _Source:
+    folder = to_path(name)
+    if os.path.isdir(folder):
+        return _on_disk(name, folder.absolute())
+    if os.path.isabs(folder):
+        problem = "is a file" if os.path.exists(folder) else "does not exist"
+        raise NotFound(f"{name} {problem}; name a checkpoint's folder, or a hub id such as owner/name")
+    key = (name, revision, download_dir)
+    if key not in _pinned:
+        _pinned[key] = _on_hub(name, revision, to_path(download_dir) if download_dir else None)
+    return _pinned[key]
+
+
+def _on_disk(name: str, folder: Path) -> _Source:
+    try:
+        return _Source(name, frozenset(entry.name for entry in folder.iterdir() if entry.exists()), folder)
+    except OSError as error:
+        raise InvalidArgument(f"{path_text(folder)} cannot be read: {error.strerror}") from None
+
+
+def _on_hub(name: str, revision: str | None, cache: Path | None) -> _Source:
+    # The client is slow to import, and a model in a folder has no use for it.
+    from huggingface_hub import HfApi, try_to_load_from_cache
+
+    anchors = ["config.json", *(group[0] for group in _VOCABULARIES), "adapter_config.json"]
+    try:
+        with _explained(name, revision):
+            listing = HfApi().model_info(name, revision=revision, timeout=_ANSWER_TIMEOUT_S)
+        files = frozenset(file.rfilename for file in listing.siblings or ())
+        anchor = next((file for file in anchors if file in files), None)
+        if anchor is None:
+            raise NotFound(f"{name} has no config.json; name a checkpoint in the format of transformers")
+        # Asking by the revision's own name records it in the cache, for a later load with no hub.
+        return _Source(name, files, _download(name, anchor, revision, cache, False).parent, cache, True)
+    except InvalidArgument:
+        raise
+    except BulkheadError:
+        for file in anchors:
+            if isinstance(cached := try_to_load_from_cache(name, file, cache, revision), str):
+                log.info("The hub does not offer %s now; using the cached copy", name)
+                return _on_disk(name, Path(cached).parent)
+        raise
+
+
+def _download(name: str, file: str, revision: str | None, cache: Path | None, progress: bool) -> Path:
+    from huggingface_hub import constants, hf_hub_download, utils
+
+    hide = not (progress or utils.are_progress_bars_disabled())  # type: ignore[attr-defined]
+    hide = hide and constants.HF_HUB_DISABLE_PROGRESS_BARS is None
+    if hide:
+        utils.disable_progress_bars()  # type: ignore[attr-defined]
+    try:
+        with _explained(name, revision):
+            return Path(hf_hub_download(name, file, revision=revision, cache_dir=cache))
+    finally:
+        if hide:
+            utils.enable_progress_bars()  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[None]:
+    """Turn the client's errors, which run to many lines, into one that says what to do."""
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.HFValidationError:
+        raise InvalidArgument(f"{name!r} is neither a folder nor a hub id such as owner/name") from None
+    except errors.GatedRepoError:
+        raise NotFound(f"{name} is gated; accept its terms on the hub, and {_TOKEN_ADVICE}") from None
+    except errors.RevisionNotFoundError:
+        raise NotFound(f"{name} has no revision {revision!r}; name a branch, a tag or a commit") from None
+    except errors.OfflineModeIsEnabled:
+        raise Unavailable(f"{name} is not cached, and HF_HUB_OFFLINE is set; unset it for one load") from None
+    except Exception as error:  # The client's HTTP library, and so its errors, differ by version.
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        if getattr(getattr(cause, "response", None), "status_code", None) in (401, 403, 404):
+            raise NotFound(
+                f"{name} is neither a folder nor a model that the hub offers; check the spelling, "
+                f"or if it is private, {_TOKEN_ADVICE}"
+            ) from None
+        if isinstance(cause, OSError) and (cause.filename or cause.errno in _DISK_FULL):
+            raise Unavailable(
+                f"{name} cannot be stored: {cause.strerror}; set download_dir to a writable place with room"
+            ) from None
+        detail = str(cause or error).strip().partition("\n")[0][:200] or type(cause).__name__
+        raise Unavailable(
+            f"{name} cannot be fetched from the hub ({detail}); check the network, or name a folder"
+        ) from None
