@@ -1,0 +1,1 @@
+"""The means to write native code in Python: a tracing language, its compiler and a thread pool."""

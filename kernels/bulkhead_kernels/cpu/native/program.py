@@ -1,0 +1,78 @@
+"""Runs launches at once, or keeps them to be replayed."""
+
+from array import array
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+
+from bulkhead_kernels.cpu.native.launch import ARGUMENTS, Argument, Kernel, encode, routine
+from bulkhead_kernels.cpu.native.pool import Pool
+from bulkhead_kernels.cpu.native.target import Target
+
+HostAction = Callable[[int], None]
+
+
+@dataclass
+class Recording:
+    """Runs of launches, each one native call, with the host's actions between them."""
+
+    pool: Pool
+    tokens: int
+    segments: "list[array[int] | HostAction]" = field(default_factory=list)
+    operands: list[Argument] = field(default_factory=list)
+    """Kept alive, since the launches hold only their addresses."""
+
+    def __call__(self, tokens: int) -> None:
+        if not 0 <= tokens <= self.tokens:
+            raise ValueError(f"this recording serves up to {self.tokens} tokens, not {tokens}")
+        for segment in self.segments:
+            if isinstance(segment, array):
+                self.pool.run(*segment.buffer_info(), tokens)
+            else:
+                segment(tokens)
+
+    def append(self, record: "array[int]", operands: tuple[Argument, ...]) -> None:
+        self.operands += operands
+        if self.segments and isinstance(last := self.segments[-1], array):
+            last.extend(record)
+        else:
+            self.segments.append(record)
+
+
+class Launcher:
+    def __init__(self, threads: int, target: Target) -> None:
+        self._target = target
+        self._pool = Pool(threads, target)
+        self._code: dict[Hashable, int] = {}
+        self._recording: Recording | None = None
+
+    def __call__(
+        self, kernel: Kernel, tokens: int | None, *arguments: Argument, **constants: Hashable
+    ) -> None:
+        """Launch `kernel` on `tokens` rows; None suits a kernel that has no rows."""
+        kinds, words = encode(arguments)
+        variant = (kernel, kinds, *constants.items())
+        if variant not in self._code:
+            self._code[variant] = routine(kernel, kinds, constants, self._target).address()
+        record = array("q", (ARGUMENTS + len(words), self._code[variant], *words))
+        if self._recording is None:
+            self._pool.run(*record.buffer_info(), tokens or 0)
+        elif tokens in (None, self._recording.tokens):
+            self._recording.append(record, arguments)
+        else:
+            raise ValueError(f"a recording of {self._recording.tokens} tokens met a tensor of {tokens} rows")
+
+    def call_host(self, action: HostAction, tokens: int) -> None:
+        if self._recording is None:
+            action(tokens)
+        else:
+            self._recording.segments.append(action)
+
+    def record(self, work: Callable[[], None], tokens: int) -> Recording:
+        if self._recording is not None:
+            raise RuntimeError("recordings do not nest")
+        self._recording = recording = Recording(self._pool, tokens)
+        try:
+            work()
+        finally:
+            self._recording = None
+        return recording

@@ -1,0 +1,48 @@
+"""The processor to compile for."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+    lanes: int
+    """float32 values in a vector: 4, 8 or 16."""
+    registers: int
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def converts_float16(self) -> bool:
+        return not self.is_x86 or "+f16c" in self.features.split(",")
+
+    def tile_vectors(self, rows: int) -> int:
+        """How wide a tile of sums can be and still leave a quarter of the registers for its operands."""
+        return 4 if rows * 4 <= self.registers * 3 // 4 else 2
+
+
+def describe(triple: str, cpu: str, features: str) -> Target:
+    present = features.split(",")
+    if triple.startswith("aarch64"):
+        return Target(triple, cpu, features, lanes=4, registers=32)
+    if not triple.startswith("x86_64"):
+        raise RuntimeError(f"the CPU kernels run on x86-64 and AArch64, and this machine is {triple}")
+    if "+avx512f" in present:
+        return Target(triple, cpu, features, lanes=16, registers=32)
+    return Target(triple, cpu, features, lanes=8 if "+avx2" in present else 4, registers=16)
+
+
+@cache
+def host() -> Target:
+    try:
+        features = llvm.get_host_cpu_features().flatten()
+    except RuntimeError:
+        return describe(llvm.get_process_triple(), "generic", "")
+    return describe(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

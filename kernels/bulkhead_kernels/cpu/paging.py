@@ -1,0 +1,96 @@
+"""The layout of the KV cache, and the kernel that writes to it.
+
+A page is 16 positions of one KV head. Values are [position, element] within it and keys are
+[element, position], so that both of attention's products run along vectors with no sum across lanes.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from bulkhead_kernels.cpu.native.flow import loop, spans, when
+from bulkhead_kernels.cpu.native.launch import Job
+from bulkhead_kernels.cpu.native.memory import Pointer, local
+from bulkhead_kernels.cpu.native.values import Operand, Value
+from bulkhead_kernels.cpu.rowwise import normalize
+from bulkhead_kernels.operands import PLAIN_DTYPES, Allocate, KVCache
+
+PAGE = 16
+
+
+@dataclass(frozen=True)
+class Geometry:
+    block_size: int
+    kv_heads: int
+    head_size: int
+
+    @property
+    def padded(self) -> int:
+        """The head size in whole vectors, of any width."""
+        return -(-self.head_size // PAGE) * PAGE
+
+    def page(self, table: Pointer, kv_head: Operand, position: Value) -> Value:
+        """The offset of a position's page, among the keys and among the values."""
+        block, within = table[position // self.block_size], position % self.block_size
+        return ((block * self.kv_heads + kv_head) * self.block_size + (within & -PAGE)) * self.padded
+
+
+def lay_out(blocks: int, geometry: Geometry, dtype: torch.dtype, allocate: Allocate) -> KVCache:
+    if geometry.block_size % PAGE or dtype not in PLAIN_DTYPES.values():
+        raise ValueError(f"a KV cache cannot have blocks of {geometry.block_size} positions of {dtype}")
+    pages = (blocks, geometry.kv_heads, geometry.block_size // PAGE)
+    keys = allocate((*pages, geometry.padded, PAGE), dtype)
+    values = allocate((*pages, PAGE, geometry.padded), dtype)
+    return KVCache(keys, values, geometry.block_size, geometry.kv_heads, geometry.head_size)
+
+
+def rope_and_store(
+    job: Job,
+    qkv: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    positions: Pointer,
+    rows: Pointer,
+    tables: Pointer,
+    rope: Pointer,
+    query_weight: Pointer,
+    query_bias: Pointer,
+    query_eps: Value,
+    key_weight: Pointer,
+    key_bias: Pointer,
+    key_eps: Value,
+    *,
+    geometry: Geometry,
+    heads: int,
+    rotated: int,
+    centered: tuple[bool, bool],
+) -> None:
+    size, kv_heads = geometry.head_size, geometry.kv_heads
+    narrowed = local(1, geometry.padded, keys.dtype)
+    bits = "int32" if keys.dtype == "float32" else "int16"
+    for token in job.rows((heads + 16 * kv_heads) * size):
+        position, row = positions[token], qkv.row(token)
+        for head in loop(0, heads):
+            query = row + head * size
+            with when(query_weight.given):
+                normalize(query, query, size, query_weight, query_bias, query_eps, centered[0])
+            _rotate(query, rope.row(position), rotated // 2)
+        for head in loop(0, kv_heads):
+            key = row + (heads + head) * size
+            with when(key_weight.given):
+                normalize(key, key, size, key_weight, key_bias, key_eps, centered[1])
+            _rotate(key, rope.row(position), rotated // 2)
+            page, slot = geometry.page(tables.row(rows[token]), head, position), position % PAGE
+            for span in spans(size):
+                narrowed.store(span.start, key.load(span))
+                (values + page + slot * geometry.padded).store(span.start, (key + kv_heads * size).load(span))
+            for element in loop(0, size):
+                keys.cast(bits)[page + element * PAGE + slot] = narrowed.cast(bits)[element]
+
+
+def _rotate(head: Pointer, angles: Pointer, half: int) -> None:
+    for span in spans(half):
+        a, b = head.load(span), (head + half).load(span)
+        cos, sin = angles.load(span), (angles + half).load(span)
+        head.store(span, a * cos - b * sin)
+        (head + half).store(span, b * cos + a * sin)

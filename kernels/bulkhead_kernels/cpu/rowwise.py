@@ -1,0 +1,128 @@
+"""Kernels that treat each token's row by itself."""
+
+from bulkhead_kernels.cpu.functions import ACTIVATIONS
+from bulkhead_kernels.cpu.native.flow import loop, spans, when
+from bulkhead_kernels.cpu.native.launch import Job
+from bulkhead_kernels.cpu.native.memory import Pointer, local
+from bulkhead_kernels.cpu.native.values import (
+    F32,
+    Operand,
+    Value,
+    Variable,
+    fma,
+    intrinsic,
+    minimum,
+    value,
+    vector,
+)
+from bulkhead_kernels.operands import Activation
+
+_RANKS_AT_ONCE = 4
+
+
+def normalize(
+    out: Pointer, x: Pointer, width: Operand, weight: Pointer, bias: Pointer, eps: Value, centered: bool
+) -> None:
+    count, mean = value(width).to(F32), value(0.0)
+    if centered:
+        total = Variable(vector(0.0))
+        for span in spans(width):
+            total.add(x.load(span))
+        mean = total.sum() / count
+    squares = Variable(vector(0.0))
+    for span in spans(width):
+        deviation = span.keep(x.load(span) - mean, 0.0)
+        squares.set(fma(deviation, deviation, squares))
+    factor = 1.0 / intrinsic("sqrt", squares.sum() / count + eps)
+    for span in spans(width):
+        result = Variable((x.load(span) - mean) * factor * weight.load(span))
+        with when(bias.given):
+            result.add(bias.load(span))
+        out.store(span, result)
+
+
+def _add_row(out: Pointer, x: Pointer, width: Value) -> None:
+    for span in spans(width):
+        out.store(span, out.load(span) + x.load(span))
+
+
+def norm(
+    job: Job,
+    out: Pointer,
+    x: Pointer,
+    residual: Pointer,
+    width: Value,
+    weight: Pointer,
+    bias: Pointer,
+    eps: Value,
+    *,
+    centered: bool,
+) -> None:
+    for token in job.rows(width):
+        source = Variable(x.row(token).address)
+        with when(residual.given):
+            _add_row(residual.row(token), x.row(token), width)
+            source.set(residual.row(token).address)
+        normalize(out.row(token), Pointer.at(source, "float32"), width, weight, bias, eps, centered)
+
+
+def add(job: Job, out: Pointer, x: Pointer, width: Value) -> None:
+    for token in job.rows(width):
+        _add_row(out.row(token), x.row(token), width)
+
+
+def permute(job: Job, out: Pointer, x: Pointer, order: Pointer, width: Value) -> None:
+    for token in job.rows(width * 4):
+        for column in loop(0, width):
+            out.row(token)[column] = x.row(token)[order[column]]
+
+
+def activate(
+    job: Job, out: Pointer, x: Pointer, width: Value, per_token: Value, *, activation: Activation, gated: bool
+) -> None:
+    for row in job.rows(width * 2, per_token):
+        for span in spans(width):
+            result = ACTIVATIONS[activation](x.row(row).load(span))
+            out.row(row).store(span, result * (x.row(row) + width).load(span) if gated else result)
+
+
+def lora(
+    job: Job,
+    out: Pointer,
+    x: Pointer,
+    down: Pointer,
+    up: Pointer,
+    ranks: Pointer,
+    slots: Pointer,
+    inputs: Value,
+    outputs: Value,
+    down_stride: Value,
+    up_stride: Value,
+    *,
+    max_rank: int,
+) -> None:
+    hidden = local(1, max_rank + _RANKS_AT_ONCE)
+    for token in job.rows((inputs + outputs) * max_rank):
+        slot = slots[token]
+        with when(slot >= 0), when(ranks[slot] > 0):
+            rank = minimum(ranks[slot], max_rank)
+            for first in loop(0, rank, _RANKS_AT_ONCE):
+                rows = [
+                    down.row(slot) + minimum(first + n, rank - 1) * down_stride for n in range(_RANKS_AT_ONCE)
+                ]
+                sums = [Variable(vector(0.0)) for _ in rows]
+                for span in spans(inputs):
+                    for row, total in zip(rows, sums, strict=True):
+                        total.set(fma(row.load(span), x.row(token).load(span), total))
+                for n, total in enumerate(sums):
+                    hidden[first + n] = total.sum()
+            for span in spans(outputs):
+                change = Variable(vector(0.0))
+                for index in loop(0, rank):
+                    change.set(fma((up.row(slot) + index * up_stride).load(span), hidden[index], change))
+                out.row(token).store(span, out.row(token).load(span) + change)
+
+
+def post(job: Job, cell: Pointer, number: Value) -> None:
+    job.task(1)
+    cell.atomic("xchg", number)
