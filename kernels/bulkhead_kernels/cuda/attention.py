@@ -145,10 +145,10 @@ def _attend(
 @triton.jit(do_not_specialize=["starts", "splits", "mixed"])
 def _merge(
     out, partials, starts, out_stride, splits, mixed,
-    heads: tl.constexpr, head_size: tl.constexpr, most: tl.constexpr, down: tl.constexpr, across: tl.constexpr,
-    chained: tl.constexpr,
+    heads: tl.constexpr, head_size: tl.constexpr, most: tl.constexpr, down: tl.constexpr,
+    across: tl.constexpr, chained: tl.constexpr,
 ):  # fmt: skip
-    """The grid's first axis counts tokens or, if `mixed`, sequences, of which only single tokens are split."""
+    """The grid's first axis counts tokens or, if `mixed`, sequences: only those of one token are split."""
     if chained:
         follow()
     token = tl.program_id(0)
@@ -211,7 +211,8 @@ def attention(
         pairs = tiling["pairs"]
         tiles = tokens * group // pairs + sequences if wide else sequences * cdiv(group, pairs)
         programs = tiles * cache.kv_heads
-        return tiling, programs, chip.splits(programs, 2 if wide else 4, _MOST_SPLITS)
+        # A processor's shared memory holds three narrow programs, and a second wave would run half empty.
+        return tiling, programs, chip.splits(programs, 2 if wide else 3, _MOST_SPLITS)
 
     def run(wide: bool, mixed: bool) -> None:
         tiling, programs, splits = plan(wide)

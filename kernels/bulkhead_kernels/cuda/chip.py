@@ -55,7 +55,7 @@ class Chip:
                 )
             # The interpreter's cost is per program, whatever its tile.
             return Chip(capability=0, processors=1, shared_bytes=1 << 20, elements=1 << 15)
-        gpu = torch.cuda.get_device_properties(device)
+        gpu: Any = torch.cuda.get_device_properties(device)  # Its type stub lacks the opt-in limit.
         if gpu.major < 8:
             raise ValueError(
                 f"{gpu.name} has compute capability {gpu.major}.{gpu.minor} and the CUDA kernels need 8.0; "

@@ -17,6 +17,13 @@ class Graphs:
         self._stream = torch.cuda.Stream(device)
 
     def record(self, work: Callable[[], None]) -> Replay:
+        # A capture must find kernels compiled, NCCL connected and cuBLAS set up for this very stream.
+        current = torch.cuda.current_stream()
+        self._stream.wait_stream(current)
+        with torch.cuda.stream(self._stream):
+            work()
+        current.wait_stream(self._stream)
+
         graph = torch.cuda.CUDAGraph()
         # A collection could free some CUDA object in this thread, which would spoil the capture.
         collecting = gc.isenabled()

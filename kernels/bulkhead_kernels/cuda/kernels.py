@@ -167,7 +167,7 @@ class CudaKernels(Kernels):
         sampling.sample(self.chip, out, logits, draws)
 
     def record(self, work: Callable[[], None], tokens: int) -> Replay | None:
-        """`work` must have run once with these tensors: a capture can load no kernel, nor set NCCL up."""
+        """On a GPU this also runs `work` once, so its inputs must be valid and point at scratch blocks."""
         return self._graphs.record(work) if self._graphs else None
 
     def post(self, cell: Tensor, value: int) -> None:

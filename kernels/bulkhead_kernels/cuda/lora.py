@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bulkhead_kernels.cuda.chip import Chip, cdiv, follow, padded
+from bulkhead_kernels.cuda.chip import Chip, cdiv, follow
 
 _MOST_SPLITS = 8
 _NONE = tl.constexpr(0x7FFFFFFF)

@@ -46,7 +46,8 @@ def _routed(counts, listed, tokens, tile, members: tl.constexpr, slots: tl.const
 
 @triton.jit(do_not_specialize=["tokens", "band"])
 def _product(
-    out, partials, x, data, scales, bias, counts, listed, gains, out_stride, x_stride, data_stride, tokens, band,
+    out, partials, x, data, scales, bias, counts, listed, gains,
+    out_stride, x_stride, data_stride, tokens, band,
     inputs: tl.constexpr, outputs: tl.constexpr, encoding: tl.constexpr, group: tl.constexpr,
     members: tl.constexpr, slots: tl.constexpr, fan_out: tl.constexpr,
     height: tl.constexpr, across: tl.constexpr, depth: tl.constexpr, stages: tl.constexpr,
@@ -166,6 +167,8 @@ def product(
     splits, partials = 1, None
     if not routes and tiling["height"] <= 64:
         splits = chip.splits(tiles * column_tiles, 4, min(_MOST_SPLITS, cdiv(form.inputs, 512)))
+        steps = cdiv(form.inputs, tiling["depth"])
+        splits = cdiv(steps, cdiv(steps, splits))  # None is left empty.
         partials = x.new_empty((rows, splits, form.outputs) if splits > 1 else (1,), dtype=torch.float32)
     band = min(tiles, _BAND)
     chip.launch(

@@ -18,6 +18,13 @@ class Mark(Protocol):
     def query(self) -> bool: ...
 
 
+def _has_passed(mark: Mark) -> bool:
+    try:
+        return mark.query()
+    except RuntimeError:
+        return False  # A device error is for the thread that launches to report. Here progress just stops.
+
+
 class Progress:
     """Writes each posted value to its cell once its mark has passed, from a thread of its own."""
 
@@ -41,7 +48,7 @@ class Progress:
     # Cells may have been made in inference mode, which is a property of each thread.
     @torch.inference_mode()
     def _poll(self) -> None:
-        """Ends when nothing is pending. A device error ends it for good: no later mark can pass."""
+        """Ends when nothing is pending."""
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)  # Or this thread would open a context on device 0.
         while True:
@@ -54,6 +61,6 @@ class Progress:
                     return
             for queue in queues:
                 # Only this thread takes from the front, so a query that blocks holds no lock.
-                while queue and queue[0][0].query():
+                while queue and _has_passed(queue[0][0]):
                     _, cell, value = queue.popleft()
                     cell.fill_(value)

@@ -19,7 +19,7 @@ def cells(tokens, width: tl.constexpr, down: tl.constexpr, across: tl.constexpr)
 @triton.jit(do_not_specialize=["tokens"])
 def _norm(
     out, x, residual, weight, bias, out_stride, x_stride, residual_stride, tokens, eps,
-    centered: tl.constexpr, width: tl.constexpr, down: tl.constexpr, across: tl.constexpr,
+    centered: tl.constexpr, keep: tl.constexpr, width: tl.constexpr, down: tl.constexpr, across: tl.constexpr,
     chained: tl.constexpr,
 ):  # fmt: skip
     if chained:
@@ -36,7 +36,7 @@ def _norm(
     y = y * tl.rsqrt(tl.sum(y * y, 1) / width + eps)[:, None] * gain
     if bias is not None:
         y += tl.load(bias + columns, columns < width)
-    if residual is not None:
+    if keep:
         tl.store(stream, total, live)
     tl.store(out + rows * out_stride + columns, y, live)
 
@@ -45,11 +45,13 @@ def norm(chip: Chip, out: Tensor, x: Tensor, rule: Norm, residual: Tensor | None
     tokens, width = x.shape
     across = padded(width)
     down = max(1, chip.elements // across)
+    # Nothing orders two threads' stores to one address, so the sum is not stored where `out` will be.
+    keep = residual is not None and residual.data_ptr() != out.data_ptr()
     chip.launch(
         _norm, (cdiv(tokens, down),),
         out, x, residual, rule.weight, rule.bias,
         out.stride(0), x.stride(0), 0 if residual is None else residual.stride(0), tokens, float(rule.eps),
-        centered=rule.centered, width=width, down=down, across=across,
+        centered=rule.centered, keep=keep, width=width, down=down, across=across,
         num_warps=min(max(across // 512, 4), 16),
     )  # fmt: skip
 

@@ -1,0 +1,125 @@
+import mmap
+
+import pytest
+import torch
+
+from bulkhead_kernels.checks import CASES, Mismatch, check
+from bulkhead_kernels.checks.trial import Trial
+from bulkhead_kernels.operands import Batch, Form
+from tests.kernels.cuda.processes import selected, triton_processes
+
+# A GPU's tiles and splits make far more programs, each of which costs the interpreter as much.
+AS_ON_AN_H100 = [
+    "attention-mixed",
+    "attention-one-long-context",
+    "attention-decode-window",
+    "linear-int4-group128",
+    "linear-int8",
+    "experts-plain",
+    "experts-int4",
+    "lora-decode",
+    "sample-masked-and-broken-rows",
+]
+IN_FLOAT16 = [
+    "attention-size96-window",
+    "embed-fp8",
+    "linear-fp8-group128",
+    "linear-int4-group24",
+    "linear-plain",
+    "norm-layer",
+    "activate-silu",
+]
+RUNS = [
+    *((name, "float32", "interpreter") for name in CASES),
+    *((name, "float16", "interpreter") for name in IN_FLOAT16),
+    *((name, "float16", "h100") for name in AS_ON_AN_H100),
+]
+
+
+def interpreted(dtype="float32", tiles="interpreter"):
+    from bulkhead_kernels.cuda import CudaKernels
+    from tests.kernels.cuda.absent_gpu import CHIPS
+
+    return CudaKernels(torch.device("cpu"), getattr(torch, dtype), CHIPS[90] if tiles == "h100" else None)
+
+
+def run_case(name, dtype, tiles):
+    return check(name, interpreted(dtype, tiles))
+
+
+@pytest.fixture(scope="module")
+def pool():
+    with triton_processes(2, TRITON_INTERPRET="1", PYTHONWARNINGS="ignore::RuntimeWarning") as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def runs(pool, request):
+    return {run: pool.submit(run_case, *run) for run in selected(request, "run")}
+
+
+@pytest.mark.parametrize("run", RUNS, ids="-".join)
+def test_cuda_kernel_matches_the_reference(runs, run):
+    assert runs[run].result() < (2e-5 if run[1] == "float32" else 2.5e-3)
+
+
+def attend_in_the_last_block_of_a_vast_cache():
+    def untouched(shape, dtype):
+        size = torch.Size(shape).numel() * dtype.itemsize
+        no_reserve = 0x4000
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+        return torch.frombuffer(memory, dtype=dtype).view(shape)
+
+    kernels = interpreted("float16")
+    blocks = 2**31 // (16 * 64) + 5
+    cache = kernels.kv_cache(blocks, 16, 1, 64, torch.float16, untouched)
+    zero, table, starts = (torch.tensor(x, dtype=torch.int32) for x in ([0], [[blocks - 1]], [0, 1]))
+    batch = Batch(zero, zero, table, starts, 1)
+    qkv, out = torch.arange(192.0).half()[None] / 64, torch.zeros(1, 64).half()
+    kernels.rope_and_store(qkv, cache, batch, None)
+    kernels.attention(out, qkv[:, :64], cache, batch, 0.1)
+    return qkv[0, 128:].tolist(), cache.values[-1, 0, 0].tolist(), out[0].tolist()
+
+
+def test_cuda_cache_offsets_reach_past_two_to_the_31(pool):
+    value, stored, attended = pool.submit(attend_in_the_last_block_of_a_vast_cache).result()
+    assert value == stored == attended
+
+
+def misuse(how):
+    if how == "bfloat16":
+        interpreted("bfloat16")
+    kernels = interpreted()
+    trial = Trial(kernels, torch.float16)
+    if how == "head":
+        trial.stale_cache(1, 16, 1, 512)
+    elif how == "storage":
+        kernels.linear(trial.blank(1, 8), trial.rows(1, 8), trial.matrix(8, 8))
+    else:
+        kernels.pack(kernels.matrix(Form(8, 8, "int8"), trial.allocate), trial.normal(8, 8))
+
+
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [
+        ("bfloat16", "garbage in bfloat16"),
+        ("head", "size 512"),
+        ("storage", "activations' type"),
+        ("rows", "takes quantized rows"),
+    ],
+)
+def test_cuda_kernels_refuse_what_they_cannot_do(pool, how, message):
+    with pytest.raises(ValueError, match=message):
+        pool.submit(misuse, how).result()
+
+
+def check_with_a_window_one_too_wide():
+    kernels = interpreted()
+    attention = kernels.attention
+    kernels.attention = lambda *arguments: attention(*arguments[:5], arguments[5] + 1)
+    check("attention-decode-window", kernels)
+
+
+def test_cuda_check_notices_a_window_one_too_wide(pool):
+    with pytest.raises(Mismatch, match="off by"):
+        pool.submit(check_with_a_window_one_too_wide).result()
