@@ -1,0 +1,1 @@
+"""One decoder built from shared blocks, and a short description for each family."""

@@ -1,0 +1,121 @@
+"""From a folder's `config.json` to a description of its model."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bulkhead import values
+from bulkhead.errors import Unsupported
+from bulkhead.models.config import Config
+from bulkhead.models.description import Description
+from bulkhead.models.families import gemma, gpt2, llama, mixtures, qwen
+from bulkhead.models.quantization import schemes
+from bulkhead.settings import Settings
+
+
+@dataclass(frozen=True)
+class Family:
+    stem: str
+    """What the names of its classes in transformers start with."""
+    describe: Callable[[Config], Description]
+
+
+FAMILIES = {
+    "gemma2": Family("Gemma2", gemma.gemma2),
+    "gemma3": Family("Gemma3", gemma.gemma3),
+    "gemma3_text": Family("Gemma3", gemma.gemma3_text),
+    "gpt2": Family("GPT2", gpt2.gpt2),
+    "llama": Family("Llama", llama.llama),
+    "mistral": Family("Mistral", llama.mistral),
+    "mixtral": Family("Mixtral", mixtures.mixtral),
+    "opt": Family("OPT", gpt2.opt),
+    "phi3": Family("Phi3", llama.phi3),
+    "qwen2": Family("Qwen2", qwen.qwen2),
+    "qwen3": Family("Qwen3", qwen.qwen3),
+    "qwen3_moe": Family("Qwen3Moe", mixtures.qwen3_moe),
+}
+"""By `model_type`."""
+
+_CLASS_ENDINGS = "(ForCausalLM|LMHeadModel|ForConditionalGeneration|(Text)?Model)"
+_DTYPES = {name: name for name in ("float32", "float16", "bfloat16")} | {"float64": "float32"}
+# Keys that change any model's results, and the values with which they do not.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "is_causal": (True,),
+    "use_bidirectional_attention": (False,),
+    "is_encoder_decoder": (False,),
+    "add_cross_attention": (False,),
+    "pruned_heads": ({},),
+    "per_layer_config": ({},),
+    "rope_interleaved": (False,),
+    "use_mrope": (False,),
+    "dual_chunk_attention_config": (),
+    "attention_chunk_size": (),
+}
+# Keys of training, of tokenizers, of generation and of bookkeeping, none of which bears on the logits.
+_IRRELEVANT = re.compile(
+    r"""_.* | .*(_token_id|_pdrop|dropout|_version|_fixed) | (summary|output|router|id2|label2|init).*
+    | use_cache | cache_implementation | pretraining_tp | layerdrop | n_ctx | task_specific_params | prefix
+    | model_type | architectures | (torch_)?dtype | is_llama_config | transformers\.js_config | return_dict
+    | gradient_checkpointing | chunk_size_feed_forward | sliding_window_size""",
+    re.VERBOSE,
+)
+
+
+def describe(folder: Path, settings: Settings) -> Description:
+    """Reads no weights, so that what cannot be served is refused before they are fetched."""
+    whole = Config.load(folder / "config.json")
+    family = _family(whole)
+    config = whole.section("text_config") if "text_config" in whole else whole
+    for key, neutral in _NEUTRAL.items():
+        config.only(key, *neutral)
+    model = family.describe(config)
+
+    stored, notes = schemes.read_stored(whole, folder)
+    if stored and stored.reordered and any(layer.experts for layer in model.layers):
+        raise Unsupported(
+            f"{whole.label('quantization_config')}: activation order is not supported in a mixture of "
+            "experts; use a checkpoint that was quantized without it"
+        )
+    model = replace(
+        model, stored_scheme=stored, load_scheme=schemes.for_setting(settings.quantization, stored)
+    )
+    if settings.disable_sliding_window:
+        windows = [layer.window for layer in model.layers if layer.window]
+        model = replace(model, max_model_len=min([model.max_model_len, *windows]))
+    dtype = _dtype(whole, _dtype(config, "float32")) if settings.dtype == "auto" else settings.dtype
+    notes += _longrope_notes(model, settings) + _unread_notes(config)
+    return replace(model, dtype=dtype, notes=tuple(notes))
+
+
+def _family(config: Config) -> Family:
+    family = config.choice("model_type", FAMILIES)
+    for name in config.several("architectures", values.text(200)):
+        if not re.fullmatch(family.stem + _CLASS_ENDINGS, name, re.IGNORECASE):
+            raise Unsupported(
+                f"{config.label('architectures')} names {values.show(name)}, which is not supported; "
+                f"what works: the causal language models and base models of {', '.join(FAMILIES)}"
+            )
+    return family
+
+
+def _dtype(config: Config, default: str) -> str:
+    return config.choice(config.spelling("dtype", "torch_dtype"), _DTYPES, default)
+
+
+def _longrope_notes(model: Description, settings: Settings) -> list[str]:
+    rope = model.layers[0].rope
+    if rope and rope.short and (settings.max_model_len or model.max_model_len) > rope.short.reach:
+        return [
+            "LongRoPE's long factors apply to every sequence; for the short ones, set max_model_len to "
+            f"{rope.short.reach} or less"
+        ]
+    return []
+
+
+def _unread_notes(config: Config) -> list[str]:
+    unread = [values.show(key) for key in config.unread() if not _IRRELEVANT.fullmatch(key)]
+    if not unread:
+        return []
+    listed = ", ".join(unread[:20]) + (f" and {len(unread) - 20:,} more" if len(unread) > 20 else "")
+    return [f"config.json has keys that this family does not define, and they have no effect: {listed}"]

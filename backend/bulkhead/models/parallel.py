@@ -1,0 +1,54 @@
+"""Tensor parallelism: which part of a layer a rank holds, and how it reaches the others."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+
+class Peers(Protocol):
+    def all_reduce(self, x: Tensor) -> None:
+        """Sum contiguous [tokens, hidden] `x` over the ranks, in place. Not called with one rank."""
+
+    def all_gather(self, out: Tensor, part: Tensor, widths: list[int]) -> None:
+        """Set the ranks' float32 columns side by side. Not called with one rank, nor in a recording."""
+
+    def enter_layer(self, index: int) -> None: ...
+
+
+def _part(count: int, index: int, parts: int) -> range:
+    each, extra = divmod(count, parts)
+    start = index * each + min(index, extra)
+    return range(start, start + each + (index < extra))
+
+
+def scaled(span: range, factor: int, offset: int = 0) -> range:
+    return range(offset + span.start * factor, offset + span.stop * factor)
+
+
+@dataclass(frozen=True)
+class Share:
+    rank: int
+    ranks: int
+
+    def of(self, size: int) -> range:
+        """This rank's part of `size`, cut where tiles and quantization groups are likely to end."""
+        even = [unit for unit in (128, 64) if size % (unit * self.ranks) == 0]
+        unit = max([1, *even, *(unit for unit in (32, 8) if size >= unit * self.ranks)])
+        span = scaled(_part(-(-size // unit), self.rank, self.ranks), unit)
+        return range(span.start, min(span.stop, size))
+
+    def heads(self, heads: int, kv_heads: int) -> tuple[range, range]:
+        """This rank's query heads and KV heads.
+
+        Whole KV groups go to each rank. When ranks outnumber the groups, several ranks hold a copy of
+        one KV head and divide its query heads.
+        """
+        group = heads // kv_heads
+        if self.ranks <= kv_heads:
+            mine = _part(kv_heads, self.rank, self.ranks)
+            return scaled(mine, group), mine
+        teams = [_part(self.ranks, head, kv_heads) for head in range(kv_heads)]
+        head, team = next((head, team) for head, team in enumerate(teams) if self.rank in team)
+        queries = _part(group, self.rank - team.start, len(team))
+        return scaled(queries, 1, head * group), range(head, head + 1)

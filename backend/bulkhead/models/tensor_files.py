@@ -1,0 +1,187 @@
+"""Tensors in safetensors and PyTorch files, read a piece at a time.
+
+Pieces are read, not mapped: mapped pages would count against the rank until the whole file was done,
+and a file that shrank would kill it with SIGBUS.
+"""
+
+import functools
+import json
+import math
+import os
+import zipfile
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bulkhead import values
+from bulkhead.errors import InvalidArgument, NotFound
+from bulkhead.files import path_text
+
+_MAX_HEADER_BYTES = 100 << 20
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+@dataclass(frozen=True)
+class Entry(ABC):
+    """A stored tensor, seen as a matrix: a vector is one row, and a scalar one element."""
+
+    name: str
+    path: Path
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def width(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    @abstractmethod
+    def read(self, rows: range, columns: range) -> Tensor: ...
+
+    def whole(self) -> Tensor:
+        return self.read(range(math.prod(self.shape[:-1])), range(self.width))
+
+
+@dataclass(frozen=True)
+class _InFile(Entry):
+    offset: int
+    strides: tuple[int, int] | None = None
+    """None if it is contiguous."""
+
+    def read(self, rows: range, columns: range) -> Tensor:
+        down, across = self.strides or (self.width, 1)
+        if not rows or not columns:
+            return torch.empty(len(rows), len(columns), dtype=self.dtype)
+        first, run = rows.start * down + columns.start * across, (len(columns) - 1) * across + 1
+        if across == 1 and run < down:
+            return self._runs([first + row * down for row in range(len(rows))], run)
+        span = self._runs([first], (len(rows) - 1) * down + run)
+        return span.as_strided((len(rows), len(columns)), (down, across))
+
+    def _runs(self, starts: list[int], length: int) -> Tensor:
+        out = torch.empty(len(starts), length, dtype=self.dtype)
+        target, size = out.view(torch.uint8).flatten().numpy().data, self.dtype.itemsize
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                for index, start in enumerate(starts):
+                    left = target[index * length * size : (index + 1) * length * size]
+                    at = self.offset + start * size
+                    while left:
+                        if not (count := os.preadv(file.fileno(), [left], at)):
+                            raise _broken(self.path, f"it ends within {self.name}")
+                        left, at = left[count:], at + count
+        except OSError as error:
+            raise InvalidArgument(f"{path_text(self.path)} cannot be read: {error.strerror}") from None
+        return out
+
+
+@dataclass(frozen=True)
+class _InMemory(Entry):
+    """From PyTorch's format of before 2020, which can only be loaded a file at a time."""
+
+    def read(self, rows: range, columns: range) -> Tensor:
+        matrix = _last_unzipped(self.path)[self.name].reshape(-1, self.width)
+        return matrix[rows.start : rows.stop, columns.start : columns.stop]
+
+
+def _broken(path: Path, why: str) -> InvalidArgument:
+    return InvalidArgument(f"{path_text(path)} is damaged or incomplete: {why}; fetch it again")
+
+
+def _unpickle(path: Path, device: str) -> dict[str, Tensor]:
+    try:
+        with path.open("rb") as file:
+            tensors = torch.load(file, map_location=device, weights_only=True)
+    except Exception as error:
+        # The kinds vary with the damage, and torch's own text advises loading the file unsafely.
+        raise InvalidArgument(
+            f"{path_text(path)} is damaged, or holds more than tensors and is not safe to load "
+            f"({type(error).__name__}); fetch it again or convert it to safetensors"
+        ) from None
+    if not isinstance(tensors, dict) or not all(
+        isinstance(name, str) and isinstance(tensor, Tensor) and tensor.layout == torch.strided
+        for name, tensor in tensors.items()
+    ):
+        raise InvalidArgument(f"{path_text(path)} must hold tensors by name and nothing else")
+    return tensors
+
+
+@functools.lru_cache(maxsize=1)
+def _last_unzipped(path: Path) -> dict[str, Tensor]:
+    return _unpickle(path, "cpu")
+
+
+def release() -> None:
+    """Drop the file that had to be loaded whole, if there is one."""
+    _last_unzipped.cache_clear()
+
+
+def _list_pytorch(path: Path) -> list[Entry]:
+    zipped = zipfile.is_zipfile(path)
+    entries: list[Entry] = []
+    for name, tensor in _unpickle(path, "meta" if zipped else "cpu").items():
+        head = (name, path, tensor.dtype, tuple(tensor.shape))
+        start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
+        if start is None or (tensor.ndim > 2 and not tensor.is_contiguous()):
+            entries.append(_InMemory(*head))
+        else:
+            strides = None if tensor.is_contiguous() else (0, *tensor.stride())[-2:]
+            offset = start + int(tensor.storage_offset()) * tensor.dtype.itemsize
+            entries.append(_InFile(*head, offset, strides and (strides[0], strides[1])))
+    return entries
+
+
+def _list_safetensors(path: Path) -> list[Entry]:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(8)
+        length = int.from_bytes(start, "little")
+        if start == b"version ":
+            raise InvalidArgument(
+                f"{path_text(path)} is a Git LFS pointer, not the weights; run git lfs pull"
+            )
+        if not 2 <= length <= min(size - 8, _MAX_HEADER_BYTES):
+            raise _broken(path, "it has no safetensors header")
+        text = file.read(length)
+    entries: list[Entry] = []
+    try:
+        for name, about in json.loads(text).items():
+            if name == "__metadata__":
+                continue
+            if about["dtype"] not in _DTYPES:
+                raise _broken(path, f"{values.show(name)} has the unknown type {values.show(about['dtype'])}")
+            dtype, shape, (first, end) = _DTYPES[about["dtype"]], tuple(about["shape"]), about["data_offsets"]
+            if any(type(number) is not int or number < 0 for number in (*shape, first, end)):
+                raise ValueError
+            if end - first != math.prod(shape) * dtype.itemsize or 8 + length + end > size:
+                raise _broken(path, f"the data of {values.show(name)} is not all there")
+            entries.append(_InFile(name, path, dtype, shape, 8 + length + first))
+    except InvalidArgument:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise _broken(path, "its header is not valid") from None
+    return entries
+
+
+def list_tensors(path: Path) -> list[Entry]:
+    if not path.is_file():
+        raise NotFound(f"{path_text(path)} does not exist, and the checkpoint's index names it")
+    try:
+        return _list_safetensors(path) if path.suffix == ".safetensors" else _list_pytorch(path)
+    except OSError as error:
+        raise InvalidArgument(f"{path_text(path)} cannot be read: {error.strerror}") from None

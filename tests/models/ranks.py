@@ -1,0 +1,169 @@
+"""A model's ranks as threads of this process, driven step by step as the runner would."""
+
+import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from bulkhead.models import families
+from bulkhead.models.blueprint import Blueprint
+from bulkhead.models.decoder import Decoder
+from bulkhead.models.parallel import Share
+from bulkhead.settings import Settings
+from bulkhead_kernels.cpu import CpuKernels
+from bulkhead_kernels.operands import Batch
+
+MAX_TOKENS = 64
+ROWS = 4
+BLOCKS_IN_ROW = 6
+
+
+@functools.cache
+def cpu_kernels():
+    return CpuKernels(1)
+
+
+def zeros(shape, dtype):
+    size = torch.Size(shape).numel() * dtype.itemsize
+    raw = torch.zeros(size + 256, dtype=torch.uint8)
+    return raw[-raw.data_ptr() % 256 :][:size].view(dtype).view(shape)
+
+
+def blueprint(folder, share=None, kernels=None, **settings):
+    settings = Settings(model=str(folder), **{"dtype": "float32"} | settings)
+    description = families.describe(folder, settings)
+    return Blueprint(description, folder, settings, share or Share(0, 1), kernels or cpu_kernels())
+
+
+def load(plan):
+    weights = plan.lay_out(zeros)
+    plan.fill(weights, lambda: None)
+    return weights
+
+
+class Meeting:
+    """Only the rank that holds `turn` runs, since kernels may not be used from two threads at once."""
+
+    def __init__(self, ranks):
+        self.turn = threading.Lock()
+        self.barrier = threading.Barrier(ranks, timeout=250)
+        self.parts = [None] * ranks
+
+    def exchange(self, rank, part):
+        self.turn.release()
+        try:
+            self.parts[rank] = part.clone()
+            self.barrier.wait()
+            parts = list(self.parts)
+            self.barrier.wait()
+            return parts
+        finally:
+            self.turn.acquire()
+
+
+class ThreadPeers:
+    def __init__(self, meeting, rank):
+        self.meeting, self.rank, self.layers = meeting, rank, []
+
+    def all_reduce(self, x):
+        assert x.is_contiguous()
+        x.copy_(sum(self.meeting.exchange(self.rank, x)))
+
+    def all_gather(self, out, part, widths):
+        parts = self.meeting.exchange(self.rank, part)
+        assert [each.shape[1] for each in parts] == widths
+        out.copy_(torch.cat(parts, dim=1))
+
+    def enter_layer(self, index):
+        self.layers.append(index)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+class Ranks:
+    def __init__(self, folder, ranks=1, kernels=None, **settings):
+        self.meeting = Meeting(ranks)
+        self.plans = [blueprint(folder, Share(rank, ranks), kernels, **settings) for rank in range(ranks)]
+        self.peers = [ThreadPeers(self.meeting, rank) for rank in range(ranks)]
+        self.weights = [load(plan) for plan in self.plans]
+        length = settings.get("max_model_len") or min(self.plans[0].description.max_model_len, 512)
+        self.decoders = [
+            Decoder(
+                plan, weights, plan.lay_out_caches(ROWS * BLOCKS_IN_ROW, zeros), peers, MAX_TOKENS, length
+            )
+            for plan, weights, peers in zip(self.plans, self.weights, self.peers, strict=True)
+        ]
+        order = torch.randperm(ROWS * BLOCKS_IN_ROW, generator=torch.Generator().manual_seed(0))
+        self.tables = order.int().view(ROWS, BLOCKS_IN_ROW)
+        self.lengths = [0] * ROWS
+
+    def on_each(self, action):
+        def run(decoder):
+            with self.meeting.turn:
+                try:
+                    return action(decoder).clone()
+                except threading.BrokenBarrierError:
+                    return None
+                except BaseException:
+                    self.meeting.barrier.abort()
+                    raise
+
+        with ThreadPoolExecutor(len(self.decoders)) as pool:
+            first, *others = pool.map(run, self.decoders)
+        assert all(torch.equal(first, other) for other in others), "the ranks disagree"
+        return first
+
+    def batch(self, chunks):
+        """The tokens and the Batch of a step that adds a chunk to each row from 0 on."""
+        counts = [len(chunk) for chunk in chunks]
+        positions = [self.lengths[row] + at for row, count in enumerate(counts) for at in range(count)]
+        rows = [row for row, count in enumerate(counts) for _ in range(count)]
+        starts = [sum(counts[:row]) for row in range(len(counts) + 1)]
+        for row, count in enumerate(counts):
+            self.lengths[row] += count
+        tokens = ints([token for chunk in chunks for token in chunk])
+        return tokens, Batch(ints(positions), ints(rows), self.tables, ints(starts), max(counts))
+
+    def step(self, chunks, slots=None, hidden=False):
+        """The logits, or hidden states, after every token of each chunk."""
+        tokens, batch = self.batch(chunks)
+        slots = slots and ints(slots)[batch.rows.long()]
+
+        def run(decoder):
+            states = decoder.forward(tokens, batch, slots)
+            return states if hidden else decoder.logits(states)
+
+        return self.on_each(run).split([len(chunk) for chunk in chunks])
+
+    def greedy(self, prompts, count, slots=None):
+        """Prefill in two chunks, then decode: each sequence, and the logits after all but its last token."""
+        self.lengths = [0] * ROWS
+        steps = [self.step([prompt[:3] for prompt in prompts], slots)]
+        chunks, sequences = [prompt[3:] for prompt in prompts], [list(prompt) for prompt in prompts]
+        for _ in range(count):
+            steps.append(self.step(chunks, slots))
+            chunks = [[int(logits[-1].argmax())] for logits in steps[-1]]
+            sequences = [sequence + chunk for sequence, chunk in zip(sequences, chunks, strict=True)]
+        return sequences, [torch.cat(pieces) for pieces in zip(*steps, strict=True)]
+
+
+def prompts(*lengths):
+    generator = torch.Generator().manual_seed(sum(lengths))
+    return [torch.randint(256, (length,), generator=generator).tolist() for length in lengths]
+
+
+@torch.no_grad()
+def assert_follows(reference, prompt, sequence, logits, tolerance=2e-4):
+    """The logits are transformers', and each new token is the one that it would have chosen."""
+    expected = reference(input_ids=torch.tensor([sequence[:-1]])).logits[0]
+    torch.testing.assert_close(logits, expected, atol=tolerance, rtol=tolerance)
+    assert sequence[len(prompt) :] == expected[len(prompt) - 1 :].argmax(-1).tolist()
+
+
+def assert_matches(ranks, reference, lengths=(37, 5), count=8, tolerance=2e-4):
+    asked = prompts(*lengths)
+    for case in zip(asked, *ranks.greedy(asked, count), strict=True):
+        assert_follows(reference, *case, tolerance)
