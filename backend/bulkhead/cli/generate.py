@@ -1,0 +1,44 @@
+"""`bulkhead generate`: the continuation alone on stdout."""
+
+import asyncio
+import signal
+import sys
+from typing import Any
+
+from bulkhead.cli.arguments import Parser
+from bulkhead.cli.terminal import printable, show_warnings
+from bulkhead.prompts import Chat, Prompt
+from bulkhead.sampling_params import SamplingParams
+from bulkhead.settings import parse_settings
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("generate", usage="%(prog)s MODEL PROMPT [options] [--SETTING VALUE ...]")
+    parser.add_argument("model", metavar="MODEL", help="a hub id or a model folder")
+    parser.add_argument("prompt", metavar="PROMPT", help="the text to continue, or - to read it from stdin")
+    parser.add_argument("--max-tokens", default="128", metavar="N", help="default: 128")
+    parser.add_argument("--temperature", default="1", metavar="T", help="0 is greedy; default: 1")
+    parser.add_argument("--chat", action="store_true", help="take the prompt as a user's chat message")
+    parser.add_settings()
+    options = parser.parse(arguments)
+    show_warnings()
+
+    params = SamplingParams(max_tokens=options.max_tokens, temperature=options.temperature)
+    # For one answer a standby would cost more time than it could save.
+    settings = parse_settings({"model": options.model, "standby": False, **options.settings})
+    text = sys.stdin.read() if options.prompt == "-" else options.prompt
+    prompt = Chat([{"role": "user", "content": text}]) if options.chat else text
+
+    from bulkhead import Engine
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with Engine(settings, progress=sys.stderr.isatty()) as engine:
+        asyncio.run(_write(engine, prompt, params))
+
+
+async def _write(engine: Any, prompt: Prompt, params: SamplingParams) -> None:
+    shown = printable if sys.stdout.isatty() else str
+    encoding = sys.stdout.encoding
+    async for output in engine.stream(prompt, params):
+        print(shown(output.outputs[0].text).encode(encoding, "replace").decode(encoding), end="", flush=True)
+    print(flush=True)

@@ -1,0 +1,58 @@
+"""Choosing the subcommand, and turning its errors into one line."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module, metadata
+
+from bulkhead.cli.terminal import say
+from bulkhead.errors import BulkheadError
+from bulkhead.values import unknown
+
+COMMANDS = {
+    "serve": "serve a model, or a model repository, with Triton",
+    "generate": "continue a prompt, with no server",
+    "init": "write a model into a model repository",
+    "install-backend": "install Bulkhead into Triton's backend directory",
+    "tritonserver": "run tritonserver itself, with your own flags",
+}
+"""Each is the module of that name, with `_` for `-`, imported only when it runs."""
+
+_EXTRAS = {"grpc": "client", "prometheus_client": "client", "tritonclient": "client"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name in ("-h", "--help", "help"):
+        print(_usage())
+        return 0
+    if name == "--version":
+        print("bulkhead", metadata.version("triton-bulkhead"))
+        return 0
+    if name not in COMMANDS:
+        say(f"bulkhead: {unknown('command', name, COMMANDS).reason}")
+        return 2
+    try:
+        return import_module(f"bulkhead.cli.{name.replace('-', '_')}").main(rest) or 0
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Else the interpreter complains when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except BulkheadError as error:
+        cause = error.reason
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    except ModuleNotFoundError as error:
+        if (extra := _EXTRAS.get((error.name or "").partition(".")[0])) is None:
+            raise
+        cause = f"this command needs {error.name}; run: pip install 'triton-bulkhead[{extra}]'"
+    say(f"bulkhead {name}: {' '.join(cause.splitlines())}")
+    return 1
+
+
+def _usage() -> str:
+    lines = [f"  {name:<17}{summary}" for name, summary in COMMANDS.items()]
+    return "\n".join(["usage: bulkhead COMMAND ...", "", *lines, "", "bulkhead COMMAND --help tells more."])

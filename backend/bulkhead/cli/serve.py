@@ -1,0 +1,141 @@
+"""`bulkhead serve`: a real tritonserver, from the download to the last stream."""
+
+import argparse
+import logging
+import signal
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bulkhead.cli import serve_output
+from bulkhead.cli.arguments import Parser, checked
+from bulkhead.cli.serve_target import prepare_target
+from bulkhead.cli.terminal import Progress, say, show_warnings
+from bulkhead.errors import InvalidArgument
+from bulkhead.launch import Server, access, find_tritonserver
+from bulkhead.launch.ports import claim_ports
+from bulkhead.values import number
+
+_PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
+
+
+def main(arguments: list[str]) -> None:
+    options = _parse(arguments)
+    show_warnings(logging.INFO)
+    # A shell starts a background job with SIGINT ignored, and Python would leave it so.
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, signal.default_int_handler)
+    flags, exit_timeout_s = _read_flags(options.flags)
+    restricted = not access.is_loopback(options.host) if options.restrict is None else options.restrict
+    if restricted:
+        flags += access.restriction_flags()
+    # What can fail at once should do so before a long download.
+    ports = claim_ports(options.host, {name: getattr(options, f"{name}_port") for name in _PORTS})
+    find_tritonserver()
+    settings = checked(options.settings)
+    models = prepare_target(options.target, options.name, settings, flags)
+
+    log = serve_output.LogFilter(options.verbose)
+    server = Server(
+        models,
+        host=options.host,
+        http_port=ports["http"],
+        grpc_port=ports["grpc"],
+        metrics_port=ports["metrics"],
+        overrides=settings if isinstance(models, Path) else None,
+        flags=flags,
+        exit_timeout_s=exit_timeout_s,
+        # The engine has deadlines of its own, which go by progress and so suit a model of any size.
+        ready_timeout_s=float("inf"),
+        on_line=log.show,
+    )
+    signals = _Signals()
+    try:
+        _load(server, models, signals)
+        serve_output.summarize(server, restricted)
+        log.serving = True
+        while not signals.received:
+            if server.process.poll() is not None:
+                raise server.exit_error()
+            time.sleep(0.1)
+        signals.raise_if_urgent()
+        say(f"Stopping: open streams have {exit_timeout_s:g} s to finish. Ctrl-C ends them now.")
+        server.drain(signals.raise_if_urgent)
+    except KeyboardInterrupt:
+        say("Stopping.")
+    finally:
+        server.stop()
+
+
+class _Signals:
+    """Notes signals and leaves the acting to the main loop, so that none can cut the cleaning up short."""
+
+    def __init__(self) -> None:
+        self.received: set[int] = set()
+        endings = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            endings.append(signal.SIGHUP)
+        for ending in endings:
+            signal.signal(ending, lambda received, _: self.received.add(received))
+
+    def raise_if_urgent(self) -> None:
+        if signal.SIGINT in self.received:
+            raise KeyboardInterrupt
+
+
+def _load(server: Server, models: Path | Mapping[str, Mapping[str, Any]], signals: _Signals) -> None:
+    progress = Progress(
+        f"Loading {models if isinstance(models, Path) else next(iter(models.values()))['model']}"
+    )
+
+    def tick() -> None:
+        if signals.received:
+            raise KeyboardInterrupt
+        progress.tick()
+
+    server.start()
+    try:
+        server.wait_until_ready(tick)
+    finally:
+        progress.clear()
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = Parser("serve", usage="%(prog)s TARGET [options] [--SETTING VALUE ...] [-- tritonserver flags]")
+    parser.add_argument("target", metavar="TARGET", help="a hub id, a model folder or a model repository")
+    parser.add_argument("--name", help="the model's name under Triton (default: llm)")
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    for name, port in _PORTS.items():
+        line = f"default: {port}; 0 picks a free one"
+        parser.add_argument(f"--{name}-port", type=int, default=port, metavar="PORT", help=line)
+    parser.add_argument(
+        "--restrict",
+        action=argparse.BooleanOptionalAction,
+        help=f"ask for ${access.KEY_VARIABLE} on Triton's control calls (default: when beyond loopback)",
+    )
+    parser.add_argument("--verbose", action="store_true", help="show all of Triton's log")
+    parser.add_settings()
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    options = parser.parse(arguments[:split])
+    options.flags = arguments[split + 1 :]
+    return options
+
+
+def _read_flags(given: list[str]) -> tuple[list[str], float]:
+    """Take the exit timeout out of Triton's flags, and refuse those that would hide the server from us."""
+    flags, exit_timeout_s = [], 30.0
+    words = iter(given)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if flag == "--exit-timeout-secs":
+            exit_timeout_s = number(0, 86_400)(flag, value if equals else next(words, ""))
+        elif flag in (f"--{name}-port" for name in _PORTS):
+            raise InvalidArgument(f"put {flag} before the --")
+        elif flag in (f"--{name}-address" for name in _PORTS):
+            raise InvalidArgument(f"use --host in place of {flag}")
+        elif flag in ("--allow-http", "--backend-directory"):
+            raise InvalidArgument(f"serve sets {flag} itself; to choose it, run bulkhead tritonserver")
+        else:
+            flags.append(word)
+    return flags, exit_timeout_s

@@ -1,0 +1,77 @@
+"""What `serve` prints: the summary, and the lines of Triton's log that are worth reading."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+from urllib.parse import quote
+
+from bulkhead.cli.terminal import printable, say
+from bulkhead.launch import Server, access
+from bulkhead.server.notices import LOG_MARK, Loaded
+
+_LOG_LINE = re.compile(r"([IWE])\d{4} (\d\d:\d\d:\d\d)\.\d+ \d+ \S+\] (.*)")
+
+
+class LogFilter:
+    """Passes our own lines; and once the server is up, Triton's errors and what models print."""
+
+    def __init__(self, verbose: bool) -> None:
+        self._verbose = verbose
+        self._in_hidden_entry = True
+        self.serving = False
+
+    def show(self, line: str) -> None:
+        line = line.rstrip("\n")
+        if self._verbose:
+            say(line)
+        elif entry := _LOG_LINE.fullmatch(line):
+            level, clock, message = entry.groups()
+            # Triton quotes its messages as JSON. One that is not quoted opens a table.
+            self._in_hidden_entry = not message.startswith('"')
+            with contextlib.suppress(ValueError):
+                message = str(json.loads(message))
+            if message.startswith(LOG_MARK):
+                say(f"{clock}{message.removeprefix(LOG_MARK)}")
+            elif level == "E" and self.serving:
+                say(f"{clock} Triton: {message}")
+        elif self.serving and line and not self._in_hidden_entry and not line.startswith("Signal ("):
+            say(line)
+
+
+def summarize(server: Server, restricted: bool) -> None:
+    models = server.loaded()
+    lines = [f"Ready: {_describe(model)}" for model in models] or ["Ready, with no Bulkhead model loaded"]
+    lines += [
+        f"  HTTP     http://{server.http_address}",
+        f"  gRPC     {server.grpc_address}",
+        f"  metrics  http://{server.metrics_address}/metrics",
+    ]
+    if not access.is_loopback(server.host):
+        ports = ", ".join(map(str, server.ports.values()))
+        lines.append(f"Ports {ports} on {server.host} are open without a key, for inference and metrics.")
+        if not restricted:
+            lines.append("So is Triton's load call, with which a caller can run any code on this machine.")
+    if restricted:
+        keyed = os.environ.get(access.KEY_VARIABLE)
+        way = (
+            f"need the header {access.KEY_HEADER}"
+            if keyed
+            else f"are shut; set {access.KEY_VARIABLE} to use them"
+        )
+        lines.append(f"Model control, shared memory, logging and tracing {way}.")
+    if models:
+        url = f"http://{server.http_address}/v2/models/{quote(models[0].name)}/generate"
+        body = json.dumps({"text_input": "The capital of France is", "max_tokens": 20, "temperature": 0})
+        lines += ["Try:", f"  curl {'-g ' * ('[' in url)}{shlex.quote(url)} -d {shlex.quote(body)}"]
+    print(printable("\n".join(lines)), flush=True)
+
+
+def _describe(model: Loaded) -> str:
+    info = model.info
+    ranks = f"{info.ranks} rank{'s' * (info.ranks > 1)}{' with standby' * model.standby}"
+    return (
+        f"{model.name} on {info.device}, {ranks}, {info.weight_bytes / 2**20:,.0f} MiB of weights, "
+        f"context {info.max_model_len:,} tokens, KV cache {info.kv_tokens:,} tokens"
+    )

@@ -1,0 +1,68 @@
+"""Writing to a terminal. Text from a model, a file or a server cannot send it control codes."""
+
+import contextlib
+import logging
+import re
+import sys
+import threading
+import time
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_ERASE_LINE = "\r\x1b[K"
+_QUIET_PROGRESS_S = 15
+_lock = threading.Lock()
+
+
+def printable(text: str) -> str:
+    """With control codes spelled out, but for newline and tab."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def say(text: str) -> None:
+    """A line on stderr, in place of a progress line if there is one."""
+    _write(_ERASE_LINE * sys.stderr.isatty() + printable(text) + "\n")
+
+
+def show_warnings(level: int = logging.WARNING) -> None:
+    """Print the engine's log from this level up."""
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            say(self.format(record))
+
+    logger = logging.getLogger("bulkhead")
+    logger.setLevel(level)
+    logger.handlers = [Handler()]
+
+
+class Progress:
+    """Shows that a wait goes on: a running clock on a terminal, else a line now and then."""
+
+    def __init__(self, doing: str) -> None:
+        self._doing = printable(doing)
+        self._start = time.monotonic()
+        self._shown = -1
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._start
+
+    def tick(self) -> None:
+        seconds = int(self.elapsed_s)
+        if seconds == self._shown:
+            return
+        self._shown = seconds
+        if sys.stderr.isatty():
+            _write(f"{_ERASE_LINE}{self._doing} ... {seconds} s")
+        elif seconds % _QUIET_PROGRESS_S == 0:
+            say(f"{self._doing} ..." + f" {seconds} s" * bool(seconds))
+
+    def clear(self) -> None:
+        _write(_ERASE_LINE * sys.stderr.isatty())
+
+
+def _write(text: str) -> None:
+    # A terminal that has gone must not keep a server from being stopped in order.
+    with _lock, contextlib.suppress(OSError):
+        sys.stderr.write(text)
+        sys.stderr.flush()

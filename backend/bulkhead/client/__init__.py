@@ -1,0 +1,18 @@
+"""A streaming gRPC client for a Bulkhead model under Triton, and a reader of its metrics page."""
+
+from bulkhead.client.aio import AsyncClient
+from bulkhead.client.metrics import Metrics, fetch_metrics
+from bulkhead.client.sync import Call, Client
+from bulkhead.client.wire import Answer, Chunk, Request, Sample
+
+__all__ = [
+    "Answer",
+    "AsyncClient",
+    "Call",
+    "Chunk",
+    "Client",
+    "Metrics",
+    "Request",
+    "Sample",
+    "fetch_metrics",
+]

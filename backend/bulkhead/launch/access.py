@@ -1,0 +1,28 @@
+"""Closing the parts of Triton's API that a stranger must not reach. Its load call can upload code."""
+
+import ipaddress
+import os
+import re
+import secrets
+
+from bulkhead.errors import InvalidArgument
+
+KEY_VARIABLE = "BULKHEAD_ADMIN_KEY"
+KEY_HEADER = "admin-key"
+RESTRICTED = "model-repository,shared-memory,logging,trace"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def restriction_flags() -> list[str]:
+    """With no key in the environment, one that nobody knows."""
+    key = os.environ.get(KEY_VARIABLE) or secrets.token_hex(16)
+    if not re.fullmatch(r"[\w.~+/-]+", key, re.ASCII):
+        raise InvalidArgument(f"{KEY_VARIABLE} may hold only letters, digits and the signs _ . ~ + / -")
+    rule = f"{RESTRICTED}:{KEY_HEADER}={key}"
+    return [f"--http-restricted-api={rule}", f"--grpc-restricted-protocol={rule}"]

@@ -1,0 +1,230 @@
+"""One tritonserver process: started, awaited, heard and stopped."""
+
+import contextlib
+import http.client
+import math
+import re
+import subprocess
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from bulkhead.errors import BulkheadError, DeadlineExceeded, Unavailable, error_for
+from bulkhead.launch.compound import Compound, is_alive
+from bulkhead.launch.installation import find_tritonserver
+from bulkhead.launch.layout import make_backend_directory, write_model
+from bulkhead.launch.ports import claim_ports, reachable
+from bulkhead.server.control import control_mode
+from bulkhead.server.notices import FOLDER_VARIABLE, Loaded, Notices
+
+_LOG_LINES = 20_000
+_CLOSE_S = 5.0
+"""For an engine to end its streams and ranks, once its time to drain is over."""
+_FLUSH_S = 0.2
+"""For the last responses to leave Triton."""
+_EXIT_S = 2.5
+"""Triton looks once a second whether its models have gone. Only an idle connection keeps it longer."""
+
+
+class Server:
+    """A real tritonserver, with Bulkhead as the backends `bulkhead` and `vllm`.
+
+    `models` is a model repository, or the settings of each model by its name. `overrides` are settings
+    that win over those of every model. A port of 0 is a free one. Use it as a context manager.
+    """
+
+    def __init__(
+        self,
+        models: Path | Mapping[str, Mapping[str, object]],
+        *,
+        host: str = "127.0.0.1",
+        http_port: int = 0,
+        grpc_port: int = 0,
+        metrics_port: int = 0,
+        explicit: bool = True,
+        overrides: Mapping[str, Any] | None = None,
+        flags: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        exit_timeout_s: float = 30.0,
+        ready_timeout_s: float = 180.0,
+        on_line: Callable[[str], None] | None = None,
+    ) -> None:
+        self.host = host
+        self.ports = claim_ports(host, {"http": http_port, "grpc": grpc_port, "metrics": metrics_port})
+        self.http_address = reachable(host, self.ports["http"])
+        self.grpc_address = reachable(host, self.ports["grpc"])
+        self.metrics_address = reachable(host, self.ports["metrics"])
+        self.exit_timeout_s = exit_timeout_s
+        self._installation = find_tritonserver()
+        self._models = models
+        self._explicit = explicit
+        self._overrides = dict(overrides or {})
+        self._flags = list(flags)
+        self._env = dict(env or {})
+        self._ready_timeout_s = ready_timeout_s
+        self._on_line = on_line
+        self._lines: deque[str] = deque(maxlen=_LOG_LINES)
+        self._compound: Compound | None = None
+
+    def __enter__(self) -> Self:
+        try:
+            self.start()
+            self.wait_until_ready()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    @property
+    def log(self) -> str:
+        """The latest lines that the server and its children wrote."""
+        return "".join(self._lines.copy())
+
+    def loaded(self) -> list[Loaded]:
+        """The Bulkhead models that are loaded now."""
+        return self._notices.loaded()
+
+    def processes(self) -> list[psutil.Process]:
+        """The server and all that it has started."""
+        try:
+            return [self._root, *self._root.children(recursive=True)]
+        except psutil.NoSuchProcess:
+            return []
+
+    def start(self) -> None:
+        """Start the process, without waiting for its models."""
+        self._compound = compound = Compound()
+        self.repository = compound.folder / "repository"
+        if isinstance(self._models, Path):
+            # A link, since the stub cannot import a model.py whose path is not ASCII.
+            self.repository.symlink_to(self._models.resolve())
+        else:
+            self.repository.mkdir()
+            for name, settings in self._models.items():
+                write_model(self.repository, name, settings)
+        make_backend_directory(self._installation, compound.folder / "backends")
+        self._notices = Notices(compound.folder / "notices")
+        self._notices.folder.mkdir()
+        self._notices.post_overrides(self._overrides)
+        self.process = subprocess.Popen(
+            self._command(compound),
+            env={**self._installation.environment(), FOLDER_VARIABLE: str(self._notices.folder), **self._env},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=compound.process_group,
+        )
+        self._root = psutil.Process(self.process.pid)
+        self._reader = threading.Thread(target=self._read_log, name="tritonserver-log", daemon=True)
+        self._reader.start()
+
+    def wait_until_ready(self, tick: Callable[[], object] = lambda: None) -> None:
+        """Raises the cause if a model does not load."""
+        deadline = time.monotonic() + self._ready_timeout_s
+        # Told not to exit on an error, Triton serves the models that did load and never turns ready.
+        tolerant = bool(re.search(r"--exit-on-error[= ](false|0|off)", " ".join(self._flags), re.IGNORECASE))
+        while not self._answers("live" if tolerant else "ready"):
+            if not tolerant and (failed := self._notices.failed()):
+                raise error_for(failed.code, f"model {failed.name} did not load: {failed.reason}")
+            if self.process.poll() is not None:
+                raise self.exit_error()
+            if time.monotonic() > deadline:
+                raise DeadlineExceeded(f"tritonserver was not ready after {self._ready_timeout_s:g} s")
+            tick()
+            time.sleep(0.03)
+
+    def exit_error(self) -> BulkheadError:
+        """Why the process has ended, in one line."""
+        self._reader.join(1)
+        lines = [line.strip() for line in self._lines.copy() if line.strip()]
+        telling = re.compile(r"^E\d{4} |^error: |error while loading|unrecognized option|^Error|^Invalid")
+        cause = next(filter(telling.search, lines), lines[-1] if lines else "it wrote nothing")
+        cause = re.sub(r"^E\d{4} [^\]]*\] ", "", cause)
+        return Unavailable(f"tritonserver ended with status {self.process.returncode}: {cause}")
+
+    def drain(self, tick: Callable[[], object] = lambda: None) -> None:
+        """Refuse new requests and let open ones finish. At the exit timeout the rest get an error."""
+        deadline = time.monotonic() + self.exit_timeout_s
+        ours = {notice.name for notice in self.loaded()}
+        others = any(entry.is_dir() and entry.name not in ours for entry in self.repository.iterdir())
+        self._notices.post_drain(deadline)
+        self.process.terminate()
+        self._await_engines(self.exit_timeout_s + _CLOSE_S, tick)
+        # Only Triton knows whether a model of another backend still has work.
+        deadline = max(time.monotonic() + _EXIT_S, deadline if others else 0)
+        while self.process.poll() is None and time.monotonic() < deadline:
+            tick()
+            time.sleep(0.02)
+
+    def stop(self) -> None:
+        """End everything now. Open streams get an error, and no process or file is left."""
+        compound, self._compound = self._compound, None
+        if compound is None:
+            return
+        if not hasattr(self, "_reader"):
+            compound.close([])
+            return
+        processes = self.processes()
+        try:
+            if self.process.poll() is None and self.loaded():
+                self._notices.post_drain(0.0)
+                self._await_engines(_CLOSE_S)
+                time.sleep(_FLUSH_S)
+        finally:
+            compound.close(processes + self.processes())
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(_CLOSE_S)
+            self._reader.join(1)
+
+    def _command(self, compound: Compound) -> list[str]:
+        command = [
+            str(self._installation.binary),
+            f"--model-repository={self.repository}",
+            f"--backend-directory={compound.folder / 'backends'}",
+            f"--backend-config=python,shm-region-prefix-name={compound.shm_prefix}",
+            # Triton's own deadline cuts streams off with no word, so ours must come first.
+            f"--exit-timeout-secs={math.ceil(self.exit_timeout_s + _CLOSE_S)}",
+        ]
+        for name, port in self.ports.items():
+            host = f"[{self.host}]" if name == "grpc" and ":" in self.host else self.host
+            command += [f"--{name}-address={host}", f"--{name}-port={port}"]
+        command += ["--model-control-mode=explicit"] * self._explicit + self._flags
+        if control_mode(command) == "explicit" and not any(f.startswith("--load-model") for f in self._flags):
+            command.append("--load-model=*")
+        return command
+
+    def _answers(self, probe: str) -> bool:
+        with contextlib.closing(http.client.HTTPConnection(self.http_address, timeout=2)) as connection:
+            try:
+                connection.request("GET", f"/v2/health/{probe}")
+                return connection.getresponse().status == 200
+            except (OSError, http.client.HTTPException):
+                return False
+
+    def _await_engines(self, timeout_s: float, tick: Callable[[], object] = lambda: None) -> None:
+        deadline = time.monotonic() + timeout_s
+        stubs = {process.pid: process for process in self.processes()}
+        while time.monotonic() < deadline:
+            if not any(n.stub_pid in stubs and is_alive(stubs[n.stub_pid]) for n in self.loaded()):
+                return
+            tick()
+            time.sleep(0.02)
+
+    def _read_log(self) -> None:
+        assert self.process.stdout is not None
+        with self.process.stdout as pipe:
+            for raw in pipe:
+                line = raw.decode(errors="replace")
+                self._lines.append(line)
+                if self._on_line:
+                    # A closed terminal must not stop the reading: a full pipe would block the server.
+                    with contextlib.suppress(OSError, UnicodeError):
+                        self._on_line(line)

@@ -1,0 +1,89 @@
+"""The model's Triton configuration: its tensors, and the devices that its instance group gives it."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec import structs
+
+from bulkhead.errors import InvalidArgument
+from bulkhead.settings import Settings
+from bulkhead.values import show
+
+OPTIONAL_OUTPUTS = {
+    "finish_reason": ("TYPE_STRING", -1),
+    "cumulative_logprob": ("TYPE_FP32", -1),
+    "logprobs": ("TYPE_STRING", -1),
+    "num_input_tokens": ("TYPE_UINT32", 1),
+    "num_output_tokens": ("TYPE_UINT32", -1),
+    "token_ids": ("TYPE_STRING", -1),
+    "prompt_logprobs": ("TYPE_STRING", 1),
+}
+OUTPUTS = {"text_output": ("TYPE_STRING", -1), **OPTIONAL_OUTPUTS}
+INPUTS = {
+    "text_input": ("TYPE_STRING", 1),
+    "prompt_token_ids": ("TYPE_INT32", -1),
+    "messages": ("TYPE_STRING", 1),
+    "embedding_request": ("TYPE_STRING", 1),
+    "image": ("TYPE_STRING", -1),
+    "stream": ("TYPE_BOOL", 1),
+    "sampling_parameters": ("TYPE_STRING", 1),
+    "exclude_input_in_output": ("TYPE_BOOL", 1),
+    **{f"return_{name}": ("TYPE_BOOL", 1) for name in OPTIONAL_OUTPUTS},
+}
+
+
+def complete(config: Any) -> None:
+    """Add what `config.pbtxt` leaves out. Triton refuses a name that is added twice."""
+    listed = config.as_dict()
+    inputs = {entry["name"]: entry for entry in listed["input"]}
+    outputs = {entry["name"] for entry in listed["output"]}
+    for name, (kind, size) in INPUTS.items():
+        if name not in inputs:
+            config.add_input({"name": name, "data_type": kind, "dims": [size], "optional": True})
+    if "text_input" in inputs:
+        # A file written for the vLLM backend requires it, which would bar the other forms of prompt.
+        inputs["text_input"]["optional"] = True
+    for name, (kind, size) in OUTPUTS.items():
+        if name not in outputs:
+            config.add_output({"name": name, "data_type": kind, "dims": [size]})
+    config.set_model_transaction_policy({"decoupled": True})
+    config.set_max_batch_size(0)
+
+
+def check(config: Mapping[str, Any]) -> None:
+    """Triton can be told not to complete configurations."""
+    if not config.get("model_transaction_policy", {}).get("decoupled") or config.get("max_batch_size"):
+        raise InvalidArgument(
+            "config.pbtxt must have max_batch_size: 0 and model_transaction_policy { decoupled: true }; "
+            "add them, or drop --disable-auto-complete-config"
+        )
+
+
+def place(settings: Settings, config: Mapping[str, Any], kind: str, device_id: int) -> Settings:
+    """The settings for this instance. Only KIND_GPU and GPU_DEVICE_IDS take the choice from `model.json`."""
+    ranks = settings.tensor_parallel_size
+    if kind == "GPU":
+        if ranks > 1:
+            raise InvalidArgument(
+                f"KIND_GPU gives an instance one GPU, and tensor_parallel_size is {ranks}; "
+                "use KIND_MODEL in config.pbtxt"
+            )
+        return settings if settings.device == "cpu" else structs.replace(settings, device=f"cuda:{device_id}")
+    if listed := config.get("parameters", {}).get("GPU_DEVICE_IDS", {}).get("string_value", "").strip():
+        ids = [part.strip() for part in listed.split(",")]
+        if not all(re.fullmatch(r"[0-9]{1,4}", part) for part in ids) or not ranks == len(ids) == len(
+            set(ids)
+        ):
+            raise InvalidArgument(
+                f"GPU_DEVICE_IDS in config.pbtxt must list {ranks} different GPU numbers, one for each rank, "
+                f"not {show(listed)}"
+            )
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(ids)
+    return settings
+
+
+def count_instances(config: Mapping[str, Any]) -> int:
+    groups = config.get("instance_group", [])
+    return sum(group.get("count", 1) * max(1, len(group.get("gpus", []))) for group in groups)

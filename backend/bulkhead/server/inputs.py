@@ -1,0 +1,163 @@
+"""From a Triton request's tensors to what the engine takes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import structs
+
+from bulkhead import limits, values
+from bulkhead.errors import InvalidArgument, Unsupported
+from bulkhead.prompts import Chat, Prompt
+from bulkhead.sampling_params import SamplingParams
+from bulkhead.server.config import OPTIONAL_OUTPUTS
+
+_FLAGS = {f"return_{name}": name for name in OPTIONAL_OUTPUTS}
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    """How the client wants its responses."""
+
+    returns: tuple[str, ...]
+    echo: bool = False
+    """The prompt goes before the output."""
+    echo_text: str | None = None
+    """The prompt, if it is echoed and came as text."""
+    shows_logprobs: bool = False
+    waits_for_text: bool = False
+    """The client may take any response for a token, so the first is held until it has text."""
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    prompt: Prompt
+    params: SamplingParams
+    stream: bool
+    form: Form
+
+
+@dataclass(frozen=True, slots=True)
+class Embedding:
+    prompt: str | list[int]
+    dimensions: int | None
+    form: Form
+
+
+def read_request(request: Any) -> Generation | Embedding:
+    arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+    if "image" in arrays and arrays["image"].size:
+        raise Unsupported("Bulkhead serves text only; remove the image input")
+    returns = tuple(_FLAGS[name] for name in arrays if name in _FLAGS and _flag(arrays, name, False))
+    if "embedding_request" in arrays:
+        return _read_embedding(_bytes(arrays, "embedding_request"), returns)
+
+    prompt = _read_prompt(arrays)
+    stream = _flag(arrays, "stream", False)
+    echo = not _flag(arrays, "exclude_input_in_output", stream)
+    if echo and stream:
+        raise InvalidArgument("exclude_input_in_output cannot be false when streaming; leave it out")
+    params = _read_params(arrays, request)
+    text = prompt if isinstance(prompt, str) else None
+    form = Form(
+        returns,
+        echo,
+        text if echo else None,
+        shows_logprobs=params.logprobs is not None,
+        waits_for_text=text is not None and params.detokenize and "token_ids" not in returns,
+    )
+    if params.logprobs is None and "cumulative_logprob" in returns:
+        params = structs.replace(params, logprobs=0)
+    return Generation(prompt, params, stream, form)
+
+
+def _read_prompt(arrays: dict[str, Any]) -> Prompt:
+    given = [name for name in ("text_input", "prompt_token_ids", "messages") if name in arrays]
+    if len(given) > 1 and given[0] == "text_input" and not _bytes(arrays, "text_input"):
+        del given[0]
+    if len(given) != 1:
+        raise InvalidArgument(
+            "a request needs exactly one of text_input, prompt_token_ids and messages, "
+            f"and this one has {' and '.join(given) or 'none'}"
+        )
+    if given[0] == "text_input":
+        return _read_text(_bytes(arrays, "text_input"))
+    if given[0] == "messages":
+        return _read_chat(_bytes(arrays, "messages"))
+    ids = arrays["prompt_token_ids"]
+    if ids.size > limits.MAX_PROMPT_TOKEN_IDS:
+        raise InvalidArgument(
+            f"prompt_token_ids is over the limit of {limits.MAX_PROMPT_TOKEN_IDS:,} tokens; shorten it"
+        )
+    return list(ids.ravel().tolist())
+
+
+def _read_text(data: bytes) -> str:
+    if len(data) > limits.MAX_PROMPT_BYTES:
+        raise InvalidArgument(
+            f"text_input is over the limit of {limits.MAX_PROMPT_BYTES:,} bytes; shorten it"
+        )
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"text_input is not valid UTF-8 at byte {error.start:,}") from None
+
+
+def _read_chat(data: bytes) -> Chat:
+    chat = limits.parse_json(data, "messages")
+    fields = _fields("messages", chat, "messages", "tools") if isinstance(chat, dict) else {"messages": chat}
+    messages, tools = fields.get("messages"), fields.get("tools")
+    if not isinstance(messages, list):
+        raise values.wrong("messages", "a JSON list of chat messages", messages)
+    if not isinstance(tools, list | None):
+        raise values.wrong("tools", "a JSON list", tools)
+    return Chat(messages, tools)
+
+
+def _read_params(arrays: dict[str, Any], request: Any) -> SamplingParams:
+    if "sampling_parameters" in arrays:
+        return SamplingParams.from_json(_bytes(arrays, "sampling_parameters"))
+    try:
+        return SamplingParams.from_json(request.parameters())
+    except UnicodeDecodeError:
+        raise InvalidArgument("the request's parameters are not valid UTF-8") from None
+
+
+def _read_embedding(data: bytes, returns: tuple[str, ...]) -> Embedding:
+    what = "embedding_request"
+    fields = _fields(what, limits.parse_json(data, what), "input", "pooling_params")
+    prompt = fields.get("input")
+    if not isinstance(prompt, str | list):
+        raise values.wrong(f"{what}.input", "text or a list of token ids", prompt)
+    pooling = _fields("pooling_params", fields.get("pooling_params") or {}, "dimensions")
+    dimensions = pooling.get("dimensions")
+    if isinstance(dimensions, list) and len(dimensions) == 1:
+        (dimensions,) = dimensions
+    if dimensions is not None:
+        dimensions = values.integer(1)("pooling_params.dimensions", dimensions)
+    return Embedding(prompt, dimensions, Form(tuple(name for name in returns if name.startswith("num_"))))
+
+
+def _fields(what: str, value: object, *known: str) -> dict[str, Any]:
+    fields = dict(values.mapping(what, value))
+    for key in fields.keys() - known:
+        raise values.unknown(f"key of {what}", key, known)
+    return fields
+
+
+def _only(arrays: dict[str, Any], name: str) -> object:
+    # `config.pbtxt` may declare an input with another shape or type than ours.
+    if arrays[name].size != 1:
+        raise InvalidArgument(
+            f"{name} must have one element, not {arrays[name].size:,}; send a request for each"
+        )
+    return arrays[name].item()
+
+
+def _bytes(arrays: dict[str, Any], name: str) -> bytes:
+    if not isinstance(value := _only(arrays, name), bytes):
+        raise values.wrong(name, "a string", value)
+    return value
+
+
+def _flag(arrays: dict[str, Any], name: str, default: bool) -> bool:
+    return values.boolean(name, _only(arrays, name)) if name in arrays else default

@@ -1,0 +1,129 @@
+"""The engine's statistics as metrics, reported a few times a second."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import get_args
+
+from bulkhead.engine.stats import RequestRecord, State, Stats
+from bulkhead.server.series import Gauges, Key, Totals
+
+HELP = {
+    "vllm:prompt_tokens_total": "Prompt tokens taken in.",
+    "vllm:generation_tokens_total": "Tokens generated.",
+    "vllm:time_to_first_token_seconds": "From a request's arrival to its first token.",
+    "vllm:time_per_output_token_seconds": "A request's mean time between tokens.",
+    "vllm:e2e_request_latency_seconds": "From a request's arrival to its last token.",
+    "vllm:request_prompt_tokens": "Tokens in a request's prompt.",
+    "vllm:request_generation_tokens": "Tokens generated for a request.",
+    "vllm:request_params_n": "Samples that a request asked for.",
+    "bulkhead_queue_time_seconds": "From a request's arrival to its first step.",
+    "bulkhead_requests_finished_total": "Requests that have ended, by reason.",
+    "bulkhead_steps_total": "Steps committed.",
+    "bulkhead_prefix_cache_queried_tokens_total": "Prompt tokens looked up in the prefix cache.",
+    "bulkhead_prefix_cache_hit_tokens_total": "Prompt tokens found in the prefix cache.",
+    "bulkhead_preemptions_total": "Sequences set back for want of KV blocks.",
+    "bulkhead_speculation_guessed_tokens_total": "Tokens guessed by prompt lookup.",
+    "bulkhead_speculation_accepted_tokens_total": "Guessed tokens that were right.",
+    "bulkhead_restarts_total": "Times that the ranks were replaced, by cause.",
+    "bulkhead_recovery_seconds_total": "Time from noticing faults until ranks were ready again.",
+    "bulkhead_last_recovery_seconds": "That time for the latest fault.",
+    "bulkhead_state": "1 for the engine's present state, 0 for the others.",
+    "bulkhead_requests_running": "Requests in the running batch.",
+    "bulkhead_requests_waiting": "Requests in the queue.",
+    "bulkhead_kv_cache_usage": "Share of the KV cache's blocks in use, from 0 to 1.",
+    "bulkhead_kv_cache_blocks": "Blocks in the KV cache.",
+    "bulkhead_rank_pid": "Process id of each active and standby rank.",
+}
+_REASONS = ("stop", "length", "cancelled", "timeout", "error", "refused", "invalid")
+
+# Every bound that the vLLM backend has is among these, so a query for one `le` still finds it.
+_SHORT_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
+_TOKEN_S = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5)
+_WHOLE_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
+# The same for every length of model: a series that outlives a reload cannot change its bounds.
+_TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
+
+
+class Reporter:
+    """For one thread at a time."""
+
+    def __init__(self, labels: Mapping[str, str], instance: str | None) -> None:
+        """`instance` tells the gauges of a model's instances apart, if it has several."""
+        self._totals = totals = Totals(labels, HELP)
+        self._gauges = Gauges({**labels, "model_instance": instance} if instance else labels, HELP)
+        self._counted: dict[Key, float] = {}
+        self._queue = totals.histogram("bulkhead_queue_time_seconds", _SHORT_S)
+        self._first_token = totals.histogram("vllm:time_to_first_token_seconds", _SHORT_S)
+        self._per_token = totals.histogram("vllm:time_per_output_token_seconds", _TOKEN_S)
+        self._whole = totals.histogram("vllm:e2e_request_latency_seconds", _WHOLE_S)
+        self._prompt = totals.histogram("vllm:request_prompt_tokens", _TOKENS)
+        self._generated = totals.histogram("vllm:request_generation_tokens", _TOKENS)
+        self._samples = totals.histogram("vllm:request_params_n", (1, 2, 5, 10, 20))
+
+    def report(self, stats: Stats, invalid: int) -> None:
+        """`invalid` counts the requests refused before they reached the engine."""
+        for key, value in _counters(stats, invalid).items():
+            counter = self._totals.counter(key)
+            if (more := value - self._counted.get(key, 0)) > 0:
+                counter.increment(more)
+                self._counted[key] = value
+        self._gauges.show(_gauges(stats))
+
+    def observe(self, records: Iterable[RequestRecord]) -> None:
+        for record in records:
+            for histogram, seconds in (
+                (self._queue, record.queue_s),
+                (self._first_token, record.first_token_s),
+                (self._per_token, record.per_token_s),
+            ):
+                if seconds is not None:
+                    histogram.observe(seconds)
+            if record.reason in ("stop", "length"):
+                self._whole.observe(record.total_s)
+                self._prompt.observe(record.prompt_tokens)
+                self._generated.observe(record.generated_tokens)
+                self._samples.observe(record.n)
+            # Triton keeps the GIL during these calls, and the engine's loop may be waiting for it.
+            time.sleep(0)
+
+    def start_over(self) -> None:
+        """A new engine counts from zero."""
+        self._counted.clear()
+
+    def close(self) -> None:
+        self._gauges.close()
+
+
+def _counters(stats: Stats, invalid: int) -> dict[Key, float]:
+    found: dict[Key, float] = {
+        Key("vllm:prompt_tokens_total"): stats.prompt_tokens,
+        Key("vllm:generation_tokens_total"): stats.generated_tokens,
+        Key("bulkhead_steps_total"): stats.steps,
+        Key("bulkhead_prefix_cache_queried_tokens_total"): stats.prefix_queried_tokens,
+        Key("bulkhead_prefix_cache_hit_tokens_total"): stats.prefix_hit_tokens,
+        Key("bulkhead_preemptions_total"): stats.preemptions,
+        Key("bulkhead_speculation_guessed_tokens_total"): stats.guessed_tokens,
+        Key("bulkhead_speculation_accepted_tokens_total"): stats.accepted_guesses,
+        Key("bulkhead_recovery_seconds_total"): stats.recovery_s,
+    }
+    for reason, count in (dict.fromkeys(_REASONS, 0) | stats.finishes | {"invalid": invalid}).items():
+        found[Key("bulkhead_requests_finished_total", (("reason", reason),))] = count
+    for cause, count in stats.restarts.items():
+        found[Key("bulkhead_restarts_total", (("cause", cause),))] = count
+    return found
+
+
+def _gauges(stats: Stats) -> dict[Key, float]:
+    found: dict[Key, float] = {
+        Key("bulkhead_requests_running"): stats.running,
+        Key("bulkhead_requests_waiting"): stats.waiting,
+        Key("bulkhead_kv_cache_usage"): stats.kv_cache_usage,
+        Key("bulkhead_kv_cache_blocks"): stats.kv_blocks,
+        Key("bulkhead_last_recovery_seconds"): stats.last_recovery_s,
+    }
+    for role, pids in (("active", stats.active_pids), ("standby", stats.standby_pids)):
+        for rank, pid in enumerate(pids):
+            found[Key("bulkhead_rank_pid", (("rank", str(rank)), ("role", role)))] = pid
+    for state in get_args(State):
+        found[Key("bulkhead_state", (("state", state),))] = state == stats.state
+    return found

@@ -1,0 +1,91 @@
+"""The class that Triton's Python backend calls."""
+
+import gc
+import json
+import logging
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import triton_python_backend_utils as pb_utils
+
+from bulkhead.errors import BulkheadError
+from bulkhead.files import to_path
+from bulkhead.server import config
+from bulkhead.server.adapters import AdapterList
+from bulkhead.server.log import TritonHandler
+from bulkhead.server.metrics import Reporter
+from bulkhead.server.notices import Failed, Notices
+from bulkhead.server.responses import carriable
+from bulkhead.settings import Settings, read_settings
+
+if TYPE_CHECKING:
+    from bulkhead.server.service import Service
+
+log = logging.getLogger("bulkhead")
+
+
+class TritonPythonModel:
+    @staticmethod
+    def auto_complete_config(model_config: Any) -> Any:
+        config.complete(model_config)
+        return model_config
+
+    def initialize(self, args: dict[str, str]) -> None:
+        self._handler = TritonHandler(args["model_name"])
+        self._handler.attach()
+        self._reporter: Reporter | None = None
+        notices = Notices.of_this_server()
+        try:
+            self._service = self._start(args, notices)
+        except Exception as cause:
+            error = cause if isinstance(cause, BulkheadError) else BulkheadError(repr(cause))
+            if error is not cause:
+                log.exception("The model did not load")
+            if notices:
+                notices.post_failed(Failed(args["model_name"], error.code, carriable(error.reason)))
+            self._let_go()
+            raise pb_utils.TritonModelException(carriable(str(error))) from None
+        # What exists now stays for good, and need not be walked by every full collection.
+        gc.freeze()
+
+    def execute(self, requests: list[Any]) -> None:
+        for request in requests:
+            self._service.take(request)
+
+    def is_ready(self) -> bool:
+        return self._service.is_ready
+
+    def finalize(self) -> None:
+        self._service.close()
+        self._let_go()
+
+    def _start(self, args: dict[str, str], notices: Notices | None) -> "Service":
+        # Triton starts one more stub just to complete the configuration, which has no use for the engine.
+        from bulkhead.server.service import Service
+
+        model_config = json.loads(args["model_config"])
+        config.check(model_config)
+        folder = to_path(pb_utils.get_model_dir())
+        settings = read_settings(Path(os.path.realpath(folder)) / "model.json")
+        if notices:
+            settings = msgspec.convert(msgspec.to_builtins(settings) | notices.overrides(), Settings)
+        kind, device_id = args["model_instance_kind"], int(args["model_instance_device_id"])
+        settings = config.place(settings, model_config, kind, device_id)
+        adapters = AdapterList(folder) if settings.enable_lora else None
+        if adapters is None and (folder / "multi_lora.json").exists():
+            log.warning("multi_lora.json has no effect, since enable_lora is not set in model.json")
+
+        instance = args["model_instance_name"] + (f"_gpu{device_id}" if kind == "GPU" else "")
+        labels = {"model": args["model_name"], "version": args["model_version"]}
+        try:
+            self._reporter = Reporter(labels, instance if config.count_instances(model_config) > 1 else None)
+        except pb_utils.TritonModelException as error:
+            log.warning("This server takes no metrics from the model: %s", error)
+        return Service(args["model_name"], settings, adapters, self._reporter, notices)
+
+    def _let_go(self) -> None:
+        if self._reporter:
+            self._reporter.close()
+        self._handler.detach()

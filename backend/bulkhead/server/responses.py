@@ -1,0 +1,69 @@
+"""From the engine's outputs and errors to Triton responses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+from msgspec.json import encode
+
+from bulkhead.errors import BulkheadError
+from bulkhead.outputs import RequestOutput
+from bulkhead.server.inputs import Form
+
+
+def send_output(sender: Any, output: RequestOutput, form: Form, echo: str = "") -> None:
+    if output.embedding is not None:
+        texts = [encode(output.embedding)]
+    else:
+        texts = [(echo + sample.text).encode() for sample in output.outputs]
+    tensors = [pb_utils.Tensor("text_output", _strings(texts))]
+    for name in form.returns:
+        if (array := _BUILDERS[name](output, form)) is not None:
+            tensors.append(pb_utils.Tensor(name, array))
+    flags = pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL if output.finished else 0
+    sender.send(pb_utils.InferenceResponse(output_tensors=tensors), flags=flags)
+
+
+def send_error(sender: Any, error: BulkheadError) -> None:
+    # Triton has no code for a missed deadline.
+    code = getattr(pb_utils.TritonError, error.code, pb_utils.TritonError.UNAVAILABLE)
+    response = pb_utils.InferenceResponse(error=pb_utils.TritonError(carriable(str(error)), code))
+    sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+
+def carriable(text: str) -> str:
+    """Triton takes C strings in UTF-8, and the stub's paths hold their accents as surrogates."""
+    try:
+        data = text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        data = text.encode(errors="backslashreplace")
+    return data.decode(errors="replace").replace("\0", "\\0")
+
+
+def _strings(items: list[bytes]) -> Any:
+    return np.array(items, dtype=np.object_)
+
+
+def _logprobs(output: RequestOutput, form: Form) -> Any:
+    return _strings([encode((s.logprobs or []) if form.shows_logprobs else None) for s in output.outputs])
+
+
+def _prompt_logprobs(output: RequestOutput, form: Form) -> Any:
+    return None if output.prompt_logprobs is None else _strings([encode(output.prompt_logprobs)])
+
+
+_BUILDERS: dict[str, Callable[[RequestOutput, Form], Any]] = {
+    "finish_reason": lambda output, _: _strings([str(s.finish_reason).encode() for s in output.outputs]),
+    "cumulative_logprob": lambda output, _: np.array(
+        [s.cumulative_logprob or 0.0 for s in output.outputs], np.float32
+    ),
+    "logprobs": _logprobs,
+    # Without a dimension, as the vLLM backend sends it.
+    "num_input_tokens": lambda output, _: np.array(len(output.prompt_token_ids), np.uint32),
+    "num_output_tokens": lambda output, _: np.array(
+        [len(s.token_ids) for s in output.outputs] or [0], np.uint32
+    ),
+    "token_ids": lambda output, _: _strings([encode(s.token_ids) for s in output.outputs]),
+    "prompt_logprobs": _prompt_logprobs,
+}

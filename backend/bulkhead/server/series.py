@@ -1,0 +1,81 @@
+"""Series on Triton's metrics page, each touched only when its value changes.
+
+Two stubs can hold the same series: a model's instances, or the old and the new copy during a reload.
+Triton counts references for each stub apart, so when one deletes a series the other is left with a
+dangling pointer inside the server. Hence counters and histograms are never deleted, and gauges belong
+to one stub at a time.
+"""
+
+import ctypes
+import hashlib
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import triton_python_backend_utils as pb_utils
+
+
+class Key(NamedTuple):
+    name: str
+    labels: tuple[tuple[str, str], ...] = ()
+
+
+class Totals:
+    """Counters and histograms. They stay on the page after an unload, and go on after a reload."""
+
+    def __init__(self, labels: Mapping[str, str], help_lines: Mapping[str, str]) -> None:
+        self._labels, self._help = labels, help_lines
+        self._series: dict[Key, tuple[Any, Any]] = {}
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._series))
+
+    def counter(self, key: Key) -> Any:
+        if key not in self._series:
+            self._series[key] = _create(key, self._help, self._labels, pb_utils.MetricFamily.COUNTER)
+        return self._series[key][1]
+
+    def histogram(self, name: str, buckets: Sequence[float]) -> Any:
+        kind = pb_utils.MetricFamily.HISTOGRAM
+        self._series[Key(name)] = _create(Key(name), self._help, self._labels, kind, buckets=list(buckets))
+        return self._series[Key(name)][1]
+
+
+class Gauges:
+    def __init__(self, labels: Mapping[str, str], help_lines: Mapping[str, str]) -> None:
+        self._labels, self._help = labels, help_lines
+        self._series: dict[Key, tuple[Any, Any]] = {}
+        self._values: dict[Key, float] = {}
+        # A name in the abstract namespace has one holder, needs no file, and is freed when the holder dies.
+        server = (os.stat("/proc/self/ns/pid").st_ino, os.getppid())
+        self._name = b"\0bulkhead-" + hashlib.sha256(ascii((server, labels)).encode()).hexdigest().encode()
+        self._title = socket.socket(socket.AF_UNIX)
+        self._owned = False
+
+    def show(self, values: Mapping[Key, float]) -> None:
+        """Make the page hold these series and no others, once an earlier copy of the model has let go."""
+        if not self._owned:
+            try:
+                self._title.bind(self._name)
+            except OSError:
+                return
+            self._owned = True
+        for key in self._series.keys() - values.keys():
+            del self._series[key], self._values[key]
+        for key, value in values.items():
+            if key not in self._series:
+                self._series[key] = _create(key, self._help, self._labels, pb_utils.MetricFamily.GAUGE)
+            if self._values.get(key) != value:
+                self._series[key][1].set(value)
+                self._values[key] = value
+
+    def close(self) -> None:
+        self._series.clear()
+        self._title.close()
+
+
+def _create(
+    key: Key, help_lines: Mapping[str, str], labels: Mapping[str, str], kind: Any, **options: Any
+) -> tuple[Any, Any]:
+    # A family object for each series, since a series is deleted only with the object that made it.
+    family = pb_utils.MetricFamily(name=key.name, description=help_lines[key.name], kind=kind)
+    return family, family.Metric(labels={**labels, **dict(key.labels)}, **options)

@@ -1,0 +1,225 @@
+"""One loaded model: its engine, and what happens when that fails or the server stops."""
+
+import logging
+import os
+import threading
+import time
+from functools import partial
+from typing import Any
+
+import triton_python_backend_utils as pb_utils
+
+from bulkhead.engine.engine import Engine
+from bulkhead.errors import BulkheadError, Unavailable, error_for
+from bulkhead.server import control, responses
+from bulkhead.server.adapters import AdapterList
+from bulkhead.server.inputs import Embedding, read_request
+from bulkhead.server.line import TritonLine
+from bulkhead.server.metrics import Reporter
+from bulkhead.server.notices import Loaded, Notices
+from bulkhead.server.outbox import Outbox, Stream
+from bulkhead.settings import Settings
+
+log = logging.getLogger("bulkhead")
+
+_TICK_S = 0.2
+_FLUSH_S = 5.0
+_FIRST_RETRY_S = 10.0
+_LONGEST_RETRY_S = 600.0
+_SENDS_PER_S = 2000
+_SENDS_PER_CORE_S = 100
+"""On the CPU every send, and the client's reading of it, stalls the kernels' threads."""
+
+
+class Service:
+    def __init__(
+        self,
+        name: str,
+        settings: Settings,
+        adapters: AdapterList | None,
+        reporter: Reporter | None,
+        notices: Notices | None,
+    ) -> None:
+        self._name, self._settings = name, settings
+        self._adapters, self._reporter, self._notices = adapters, reporter, notices
+        self._gate = threading.Lock()
+        """Held while a request is taken in."""
+        self._refusal: Unavailable | None = None
+        self._failure: Unavailable | None = None
+        self._invalid = 0
+        self._unready = self._draining = False
+        self._closing = threading.Event()
+        self._successor: Engine | None = None
+        self._retry_s = _FIRST_RETRY_S
+        self._engine = self._start_engine()
+        self._started = time.monotonic()
+        info = self._engine.info
+        rate = _SENDS_PER_CORE_S * len(os.sched_getaffinity(0)) if info.device == "cpu" else _SENDS_PER_S
+        self._outbox = Outbox(min(rate, _SENDS_PER_S), settings.max_num_seqs)
+        self._thread = threading.Thread(target=self._keep_house, name="bulkhead-house", daemon=True)
+        try:
+            if adapters:
+                adapters.give_all(self._engine)
+            self._report()
+            if notices:
+                notices.post_loaded(Loaded(name, os.getpid(), info, settings.standby))
+            self._thread.start()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_ready(self) -> bool:
+        """One false answer makes all of Triton unready, so a model that is about to unload says true."""
+        return not self._unready and not self._draining
+
+    def take(self, request: Any) -> None:
+        """Hand the request to the engine, or refuse it. Refusing here holds a flood to the pace of sends."""
+        sender = request.get_response_sender()
+        with self._gate:
+            try:
+                if (refusal := self._refusal or self._failure) is None:
+                    self._submit(request, sender)
+                    return
+                error: BulkheadError = refusal
+            except BulkheadError as refused:
+                self._invalid += not isinstance(refused, Unavailable)
+                # Its traceback would keep the request, and so its shared memory, until the next collection.
+                error = error_for(refused.code, refused.reason)
+            except Exception as unforeseen:
+                log.exception("A request could not be taken in")
+                error = BulkheadError(f"the request could not be taken in: {type(unforeseen).__name__}")
+        responses.send_error(sender, error)
+
+    def close(self) -> None:
+        with self._gate:
+            self._closing.set()
+        if self._thread.is_alive():
+            self._thread.join(_FLUSH_S)
+        for engine in (self._engine, self._successor):
+            if engine:
+                engine.close()
+        self._outbox.close(1.0)
+        if self._notices:
+            self._notices.withdraw_loaded()
+
+    def _submit(self, request: Any, sender: Any) -> None:
+        order, engine = read_request(request), self._engine
+        line = TritonLine(sender, engine, order.form)
+        stream = Stream(line)
+        listener = partial(self._outbox.post, stream)
+        if isinstance(order, Embedding):
+            engine.submit_embedding(
+                order.prompt, listener, dimensions=order.dimensions, request_id=line.request_id
+            )
+        else:
+            engine.submit(
+                order.prompt, order.params, listener, request_id=line.request_id, stream=order.stream
+            )
+        self._outbox.watch(stream)
+
+    def _start_engine(self) -> Engine:
+        return Engine(self._settings, name=self._name, on_failure=self._on_failure)
+
+    def _on_failure(self, error: Unavailable) -> None:
+        self._failure = error
+
+    def _keep_house(self) -> None:
+        last_fault = ""
+        while True:
+            closing = self._closing.wait(_TICK_S)
+            try:
+                self._report()
+                if closing or self._drained():
+                    return
+                if self._successor:
+                    self._take_over(self._successor)
+                elif self._failure and not self._refusal:
+                    self._give_up(self._failure)
+                elif self._adapters and not self._refusal:
+                    self._adapters.follow(self._engine)
+            except Exception as error:
+                if repr(error) != last_fault:
+                    log.exception("Upkeep of the model failed, and goes on")
+                last_fault = repr(error)
+                if closing:
+                    return
+
+    def _report(self) -> None:
+        records = self._engine.take_records()
+        if self._reporter:
+            self._reporter.report(self._engine.stats(), self._invalid)
+            self._reporter.observe(records)
+
+    def _drained(self) -> bool:
+        """Follow the launcher's order to stop, and answer whether all is over."""
+        if self._notices is None or (deadline := self._notices.drain_deadline()) is None:
+            return False
+        with self._gate:
+            self._draining = True
+            self._refusal = Unavailable("the server is shutting down; try another replica")
+        if time.monotonic() < deadline and not self._outbox.flush(0):
+            return False
+        self._engine.drain(0)
+        self._outbox.flush(_FLUSH_S)
+        self._engine.close()
+        self._notices.withdraw_loaded()
+        return True
+
+    def _give_up(self, failure: Unavailable) -> None:
+        self._refusal = failure
+        self._outbox.flush(_FLUSH_S)
+        self._report()
+        if control.may_unload() and self._unload():
+            return
+        self._unready = True
+        if time.monotonic() - self._started > _LONGEST_RETRY_S:
+            self._retry_s = _FIRST_RETRY_S
+        log.error(
+            "The model refuses requests, and will try a cold start in %g s. "
+            "It would have unloaded itself under --model-control-mode=explicit. Cause: %s",
+            self._retry_s,
+            failure.reason,
+        )
+        threading.Thread(target=self._retry, name="bulkhead-retry", daemon=True).start()
+
+    def _unload(self) -> bool:
+        log.error("The model unloads itself; load it again once the cause is mended")
+        # Asking just as `execute` returns can kill the stub. Behind the gate no call is returning.
+        with self._gate:
+            if self._closing.is_set():
+                return True
+            time.sleep(0.1)
+            try:
+                pb_utils.unload_model(self._name)
+            except pb_utils.TritonModelException as error:
+                log.error("Triton did not unload the model: %s", error)
+                return False
+        return True
+
+    def _retry(self) -> None:
+        while not self._closing.wait(self._retry_s) and not self._draining:
+            self._retry_s = min(2 * self._retry_s, _LONGEST_RETRY_S)
+            self._failure = None
+            try:
+                engine = self._start_engine()
+            except Exception as error:
+                log.error("The cold start failed, and the next is in %g s: %s", self._retry_s, error)
+                continue
+            with self._gate:
+                if not self._closing.is_set():
+                    self._successor = engine
+                    return
+            engine.close()
+
+    def _take_over(self, engine: Engine) -> None:
+        if self._adapters:
+            self._adapters.give_all(engine)
+        with self._gate:
+            failed, self._engine, self._successor = self._engine, engine, None
+            self._refusal, self._unready, self._invalid = None, False, 0
+        self._started = time.monotonic()
+        if self._reporter:
+            self._reporter.start_over()
+        failed.close()
+        log.info("The model serves again after a cold start")
