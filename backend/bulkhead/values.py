@@ -41,7 +41,7 @@ def wrong(key: str, wanted: str, value: object) -> InvalidArgument:
 
 
 def unknown(kind: str, key: object, known: Iterable[str]) -> InvalidArgument:
-    nearest = difflib.get_close_matches(str(key)[:60].lower(), list(known), n=1, cutoff=0)
+    nearest = difflib.get_close_matches(show(key).strip("'").lower(), list(known), n=1, cutoff=0)
     return InvalidArgument(f"unknown {kind} {show(key)}; the nearest known one is {nearest[0]!r}")
 
 
@@ -57,7 +57,7 @@ def boolean(key: str, value: object) -> bool:
     if isinstance(value, str):
         if (truth := _TRUTH.get(value[:20].strip().lower())) is not None:
             return truth
-    elif isinstance(value, numbers.Real) and value in (0, 1):
+    elif (isinstance(value, numbers.Real) or getattr(value, "ndim", None) == 0) and value in (0, 1):
         return bool(value)
     raise wrong(key, "true or false", value)
 

@@ -45,9 +45,9 @@ class Sandbox:
             link = self._link()
             _send(link, job)
             code, result = msgpack.decode(_receive(link))
-        except (OSError, EOFError) as error:
+        except (OSError, EOFError):
             status = self._stop()
-            if self._closed or isinstance(error, TimeoutError) or status is None or status >= 0:
+            if status not in (-signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV):
                 raise Unavailable(f"{what} could not be completed; try again later") from None
             limit = f"{self._cpu_s:g} s" if status == -signal.SIGPROF else "the memory that it may use"
             raise InvalidArgument(f"{what} takes more than {limit}; simplify it") from None

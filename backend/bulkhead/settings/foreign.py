@@ -1,6 +1,5 @@
 """vLLM's engine arguments that have no counterpart here: ignored if that changes no result, else refused."""
 
-import json
 from collections.abc import Mapping
 
 from bulkhead import values
@@ -107,4 +106,6 @@ def why_ignored(key: str, value: object) -> str:
 def _spelling(value: object) -> str:
     if isinstance(value, str):
         return value.strip().lower()
-    return json.dumps(value, default=str, skipkeys=True).removesuffix(".0")
+    if isinstance(value, Mapping | list | tuple) and not value:
+        return "{}"
+    return values.show(value).removesuffix(".0")

@@ -35,7 +35,7 @@ def _tokens(key: str, value: object) -> int:
 
 
 def _model_length(key: str, value: object) -> int | None:
-    if isinstance(value, int | str) and str(value).strip().lower() in ("-1", "auto"):
+    if (value.strip().lower() if isinstance(value, str) else value) in (-1, "-1", "auto"):
         return None
     if (length := _tokens(key, value)) < 2:
         raise values.wrong(key, "at least 2, for a prompt and an answer", value)
@@ -76,7 +76,8 @@ def _max_logprobs(key: str, value: object) -> int:
 def _speculation(key: str, value: object) -> Speculation:
     if isinstance(value, Speculation):
         value = structs.asdict(value)
-    raw = {str(k).replace("-", "_"): v for k, v in values.mapping(key, value).items() if v is not None}
+    written = values.mapping(key, value)
+    raw = {k.replace("-", "_") if isinstance(k, str) else k: v for k, v in written.items() if v is not None}
     for method in (raw.pop("method", "ngram"), raw.pop("model", "ngram")):
         if method not in ("ngram", "[ngram]"):
             raise Unsupported(f'{key} asks for {values.show(method)}; only "method": "ngram" is supported')

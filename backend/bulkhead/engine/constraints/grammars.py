@@ -3,14 +3,13 @@
 import threading
 from functools import lru_cache
 
-import msgspec
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from msgspec import structs
 
 from bulkhead.engine.constraints.translation import LIMITS, translate
 from bulkhead.engine.sandbox import Sandbox
 from bulkhead.engine.text import Tokenizer
-from bulkhead.errors import InvalidArgument, Unsupported
+from bulkhead.errors import InvalidArgument
 from bulkhead.sampling_params import StructuredOutputs
 
 _REMEMBERED = 64
@@ -45,20 +44,24 @@ class Grammars:
     def _indexed(self) -> LLTokenizer:
         with self._lock:
             if self._vocabulary is None:
-                self._vocabulary = _index(self._tokenizer)
+                # Two calls, since each holds the GIL.
+                plain = LLTokenizer(TokenizerWrapper(_Pieces(self._tokenizer)), slices=[])
+                self._vocabulary = plain.with_slices(LLTokenizer.general_slices())
             return self._vocabulary
 
 
-def _index(tokenizer: Tokenizer) -> LLTokenizer:
-    """The matcher gets an end token of its own, past the vocabulary: a model may have several, or none."""
-    parts = msgspec.json.decode(tokenizer.files.backend.to_str(), type=dict[str, msgspec.Raw])
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    end = {"id": tokenizer.size, "content": "<|end of the grammar|>", "special": True, **flags}
-    added = [*msgspec.json.decode(parts["added_tokens"]), end]
-    try:
-        description = msgspec.json.encode({**parts, "added_tokens": added}).decode()
-        return LLTokenizer(description, eos_token=tokenizer.size)
-    except ValueError as error:
-        raise Unsupported(
-            f"structured_outputs needs a byte-level or byte-fallback tokenizer: {str(error)[:200]}"
-        ) from None
+class _Pieces:
+    """The vocabulary as llguidance takes it, with the very bytes that a stream sends for each token.
+
+    The matcher gets an end token of its own, past the vocabulary: a model may have several, or none.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.bos_token_id = None
+        self.eos_token_id = tokenizer.size
+        self.special_token_ids = [*tokenizer.special_ids, tokenizer.size]
+        self.tokens = [*map(tokenizer.piece, range(tokenizer.size)), b"<|end of the grammar|>"]
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.encode(text.decode(errors="replace"), add_special_tokens=False)

@@ -88,7 +88,7 @@ class TokenizerFiles:
                 "needs a tokenizer.json; save the tokenizer with transformers to get one"
             )
         lines = read_text(self.folder / "merges.txt").splitlines()
-        merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+        merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
         backend = tokenizers.Tokenizer(models.BPE(read_object(path), merges))
         backend.decoder = decoders.ByteLevel()
         to_bytes = pre_tokenizers.ByteLevel(
@@ -106,8 +106,8 @@ class TokenizerFiles:
         listed = self.config.get("added_tokens_decoder")
         if listed is None:
             older = read_object(self.folder / "added_tokens.json", optional=True)
-            present = backend.get_added_tokens_decoder()
-            listed = {token: {"content": text} for text, token in older.items() if token not in present}
+            taken = backend.get_added_tokens_decoder()
+            listed = {token: {"content": text} for text, token in older.items() if token not in taken}
         backend.add_tokens([_added_token(listed[token]) for token in sorted(listed, key=int)])
 
         extra = self.config.get("extra_special_tokens") or self.config.get("additional_special_tokens") or []

@@ -41,7 +41,7 @@ def convert(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
             "put the model's tokenizer.json beside it"
         ) from None
 
-    rules = [normalizers.Precompiled(normalizer[2])] if normalizer.get(2) else []
+    rules: list[Any] = [normalizers.Precompiled(normalizer[2])] if normalizer.get(2) else []
     if normalizer.get(4, True):
         rules += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
     backend.normalizer = normalizers.Sequence(rules)

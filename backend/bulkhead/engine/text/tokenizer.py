@@ -33,10 +33,9 @@ class Tokenizer:
         marks = self._backend.encode("a").special_tokens_mask
         self.start_tokens: int = marks.index(0) if 0 in marks else len(marks)
         """How many tokens `encode` puts before a text."""
-        self._anchor = vocabulary.get("a")
-        if self._anchor is None:
-            plain = (token for token in range(self.size) if token not in added)
-            self._anchor = next((token for token in plain if self._raw([token]).isalnum()), 0)
+        # What a token adds to a text shows when it is decoded after an ordinary one.
+        plain = (token for token in range(self.size) if token not in added)
+        self._anchor = next((token for token in plain if self._raw([token]).isalpha()), 0)
         self._anchor_chars = len(self._raw([self._anchor]))
         self._pieces: list[bytes | None] = [None] * self.size
 
@@ -82,7 +81,7 @@ class Tokenizer:
         """The library hides part of a character behind U+FFFD; the token's name still spells it."""
         if "\ufffd" not in text:
             return text.encode()
-        name: str = self._backend.id_to_token(token)
+        name = self._backend.id_to_token(token) or ""
         if byte := _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
         if token in self.added:

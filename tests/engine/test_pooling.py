@@ -1,0 +1,62 @@
+import pytest
+
+from bulkhead.engine.pooling import Pooling
+from bulkhead.errors import InvalidArgument, Unsupported
+from tests.vocabularies import write_json
+
+STATES = [[1.0, 0.0, 2.0], [2.0, 4.0, 0.0], [0.0, 0.0, -2.0], [3.0, 4.0, 12.0]]
+
+
+def load(folder, config, *later):
+    kinds = enumerate(["Transformer", "Pooling", *later])
+    modules = [{"path": f"{at}_{kind}", "type": f"sentence_transformers.models.{kind}"} for at, kind in kinds]
+    write_json(folder / "modules.json", modules)
+    write_json(folder / "1_Pooling" / "config.json", config)
+    return Pooling.load(folder)
+
+
+def embed(pooling, dimensions=None):
+    pooling.check(dimensions, 3)
+    first, count = pooling.span(len(STATES))
+    total = [sum(column) for column in zip(*STATES[first : first + count], strict=True)]
+    return pooling.finish(total, count, dimensions)
+
+
+def test_the_default_is_the_last_token_cut_and_then_normalized(tmp_path):
+    assert embed(Pooling.load(tmp_path)) == pytest.approx([3 / 13, 4 / 13, 12 / 13])
+    assert embed(Pooling.load(tmp_path), 2) == pytest.approx([0.6, 0.8])
+
+
+@pytest.mark.parametrize(
+    ("config", "later", "expected"),
+    [
+        ({"pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}, [], [1.5, 2, 3]),
+        ({"pooling_mode_mean_sqrt_len_tokens": True}, [], [3, 4, 6]),
+        ({"pooling_mode_cls_token": True}, [], [1, 0, 2]),
+        ({"pooling_mode_lasttoken": True, "include_prompt": True}, [], [3, 4, 12]),
+        ({"pooling_mode": "mean"}, ["Normalize"], [value / 61**0.5 for value in (3, 4, 6)]),
+    ],
+)
+def test_pooling_follows_the_checkpoints_files(tmp_path, config, later, expected):
+    assert embed(load(tmp_path, config, *later)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("config", "later", "cause"),
+    [
+        ({"pooling_mode_max_tokens": True}, [], "max_tokens"),
+        ({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": True}, [], "'cls' and 'mean'"),
+        ({"pooling_mode": "mean"}, ["Dense"], "Dense"),
+        ([], [], "config.json"),
+    ],
+)
+def test_other_pooling_loads_and_refuses_only_embeddings(tmp_path, config, later, cause):
+    pooling = load(tmp_path, config, *later)
+    with pytest.raises(Unsupported, match=cause):
+        pooling.check(None, 3)
+
+
+@pytest.mark.parametrize("dimensions", [0, 4, 1.5, True])
+def test_dimensions_must_fit_the_model(dimensions):
+    with pytest.raises(InvalidArgument, match="dimensions"):
+        Pooling().check(dimensions, 3)

@@ -1,0 +1,162 @@
+import json
+import logging
+import os
+import random
+import re
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from msgspec import msgpack
+
+from bulkhead.errors import BulkheadError, InvalidArgument, Unsupported
+from bulkhead.settings import SETTING_HELP, Settings, Speculation, parse_settings, read_settings
+from bulkhead.settings.foreign import IGNORED, REFUSED, RENAMED
+from tests.odd_values import ODD_VALUES
+
+CLEAN = {"model": "a/b", "max_model_len": 8192, "enforce_eager": True, "gpu_memory_utilization": 0.5}
+CLEAN |= {"enable_prefix_caching": False}
+TEXT = json.dumps(CLEAN, indent=2)
+
+
+def read(folder, data):
+    (folder / "model.json").write_bytes(data if isinstance(data, bytes) else data.encode())
+    return read_settings(folder / "model.json")
+
+
+def test_keys_of_vllm_repositories_are_honoured_or_get_one_log_line(caplog):
+    honoured = {"model": "a/b", "tokenizer": "a/c", "revision": "v1", "download_dir": "/cache", "seed": 1}
+    honoured |= {"gpu_memory_utilization": 0.5, "max_model_len": 99, "enforce_eager": True, "device": "cpu"}
+    honoured |= {"max_num_seqs": 3, "max_num_batched_tokens": 77, "dtype": "float16", "block_size": 32}
+    honoured |= {
+        "tensor_parallel_size": 2,
+        "enable_prefix_caching": False,
+        "enable_lora": True,
+        "max_loras": 2,
+    }
+    honoured |= {"max_lora_rank": 8, "disable_log_stats": True, "disable_sliding_window": True}
+    honoured |= {"load_format": "dummy", "quantization": "awq", "max_logprobs": 5}
+    idle = {"disable_log_requests": "true", "pipeline_parallel_size": 1, "trust_remote_code": True}
+    idle |= {
+        "enable_chunked_prefill": "false",
+        "distributed_executor_backend": "mp",
+        "kv_cache_dtype": "auto",
+    }
+    idle |= {"swap_space": 4, "served_model_name": ["x"], "max_cpu_loras": 8}
+    with caplog.at_level(logging.INFO, "bulkhead"):
+        assert parse_settings(honoured | idle) == Settings(**honoured)
+    assert [line.split()[2] for line in caplog.messages] == list(idle)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("pipeline_parallel_size", 2), ("kv_cache_dtype", "fp8"), ("rope_scaling", {"factor": 2})],
+)
+def test_a_key_that_would_change_results_is_refused(key, value):
+    with pytest.raises(Unsupported, match=key):
+        parse_settings({"model": "a/b", key: value})
+
+
+def test_a_token_is_never_shown():
+    with pytest.raises(Unsupported, match="HF_TOKEN") as caught:
+        parse_settings({"model": "a/b", "hf_token": "hush"})
+    assert "hush" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        TEXT.encode("utf-8-sig"),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        TEXT.encode("utf-16-be"),
+        TEXT.replace("_", "-"),
+        json.dumps({f"--{key}": f" {value} " for key, value in CLEAN.items()}),
+        json.dumps(CLEAN | {"max_model_len": "8K", "seed": None, "quantization": "None"}),
+        json.dumps(CLEAN | {"max_model_len": 8192.0, "enforce_eager": 1}),
+    ],
+    ids=["mark", "UTF-16", "UTF-16 unmarked", "dashes", "strings", "short forms", "numbers"],
+)
+def test_a_file_as_people_type_it_loads_as_the_clean_one(tmp_path, data):
+    assert read(tmp_path, data) == Settings(**CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"model": "a",\n"seed": 1,\n"seed": 2}', "line 3: the key 'seed' appears twice"),
+        ('{"model": "a",\n"seed": 1,\n}', "line [23].*comma"),
+        ('{\n// why\n"model": "a"}', "line 2.*comments"),
+        ("{'model': 'a'}", "line 1.*double quotes"),
+        (b'{\n"model": "caf\xe9"}', "line 2: not UTF-8"),
+        ("", "empty"),
+        ("[]", "must hold a JSON object"),
+        ("[" * 100_000, "nested"),
+        ("{}", "model is missing"),
+        ('{"model": "a", "max_model_length": 9}', "nearest known one is 'max_model_len'"),
+        ('{"model": "a", "max-loras": 1, "max_loras": 2}', "same setting"),
+        ('{"model": "a", "gpu_memory_utilization": "0,9"}', "gpu_memory_utilization must be"),
+        ('{"model": "a", "block_size": 24}', "power of two"),
+        ('{"model": "a", "enforce_eager": "maybe"}', "enforce_eager must be true or false"),
+        ('{"model": "a", "speculative_config": {"model": "draft"}}', "only .*ngram"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_broken_file_is_named_with_its_line_or_key(tmp_path, text, cause):
+    with pytest.raises(BulkheadError, match=rf"model\.json.*{cause}"):
+        read(tmp_path, text)
+
+
+def test_a_pipe_is_refused_and_not_waited_on(tmp_path):
+    os.mkfifo(tmp_path / "model.json")
+    with pytest.raises(BulkheadError, match="not a file"):
+        read_settings(tmp_path / "model.json")
+
+
+def test_a_relative_path_with_an_accent_is_found_even_where_file_names_are_ascii(tmp_path):
+    (tmp_path / "mon modèle").mkdir()
+    (tmp_path / "mon modèle" / "config.json").touch()
+    assert read(tmp_path, '{"model": "mon modèle"}').model == str(tmp_path / "mon modèle")
+    script = textwrap.dedent("""
+        import pathlib, sys
+        from bulkhead import hub, settings
+        assert sys.getfilesystemencoding() == "ascii"
+        found = settings.read_settings(pathlib.Path(sys.argv[1]))
+        hub.fetch_metadata(found)
+        print(ascii(found.model))
+    """)
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    printed = subprocess.check_output([sys.executable, "-c", script, tmp_path / "model.json"], env=ascii_only)
+    assert printed.decode().strip() == ascii(str(tmp_path / "mon modèle"))
+
+
+def test_speculation_fills_in_what_is_left_out():
+    config = '{"method": "ngram", "prompt_lookup_max": "1"}'
+    expected = Speculation(prompt_lookup_max=1, prompt_lookup_min=1)
+    assert parse_settings({"model": "a", "speculative_config": config}).speculative_config == expected
+    with pytest.raises(InvalidArgument, match="above prompt_lookup_max"):
+        parse_settings({"model": "a", "speculative_config": {"prompt_lookup_max": 1, "prompt_lookup_min": 2}})
+
+
+def test_any_value_is_refused_by_its_key_or_reaches_a_rank_unchanged():
+    cases = [(key, value) for key in SETTING_HELP for value in ODD_VALUES]
+    cases += [(key, value) for key in REFUSED for value in random.Random(key).sample(ODD_VALUES, 15)]
+    for key, value in cases:
+        try:
+            settings = parse_settings({"model": "a/b", key: value})
+        except BulkheadError as error:
+            assert key in error.reason and error.reason.isprintable() and len(error.reason) < 400
+        else:
+            assert msgpack.decode(msgpack.encode(settings), type=Settings) == settings
+
+
+def test_the_reference_lists_every_key_and_its_default():
+    page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
+    rows = dict(re.findall(r"^\| `(\w+)` \| ([^|]+) \|", page.partition("## Keys of vLLM")[0], re.MULTILINE))
+    assert set(rows) == set(SETTING_HELP) == set(Settings.__struct_fields__)
+    for key, shown in rows.items():
+        default = getattr(Settings(model="a"), key)
+        if key != "model" and default is not None:
+            assert json.loads(shown.strip("`")) == default, key
+    assert {*IGNORED, *REFUSED, *RENAMED} <= set(re.findall(r"`(\w+)`", page))

@@ -1,0 +1,169 @@
+"""The real hub client, against a small hub on the loopback interface."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants
+
+from bulkhead import hub
+from bulkhead.errors import BulkheadError, NotFound, Unavailable
+from bulkhead.settings import Settings
+
+OLD, NEW = "1" * 40, "2" * 40
+SMALL = {"config.json", "generation_config.json", "modules.json", "1_Pooling/config.json"}
+TEXT = {"tokenizer.json", "tokenizer_config.json"}
+UNNEEDED = {"README.md", "vocab.json", "merges.txt", "onnx/model.onnx", "consolidated.safetensors"}
+SHARDS = {"model.safetensors.index.json", "one.safetensors", "two.safetensors"}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        parts = self.path.partition("?")[0].strip("/").split("/")
+        if len(parts) < 4:
+            return self.answer(404, {})
+        listing = parts[0] == "api"
+        name, revision, file = parts[3 if listing else 1], parts[5:6] if listing else parts[3:4], parts[4:]
+        commit = self.server.refs.get(*(revision or ["main"]))
+        if name == "gated" and not listing:
+            return self.answer(401, {"X-Error-Code": "GatedRepo"})
+        if name not in ("model", "gated"):
+            return self.answer(401, {"X-Error-Code": "RepoNotFound"})
+        if commit is None:
+            return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
+        if listing:
+            files = [{"rfilename": file} for file in self.server.files]
+            return self.answer(200, {}, {"id": name, "sha": commit, "siblings": files})
+        body = {
+            "commit": commit,
+            "file": file,
+            "weight_map": {"a": "one.safetensors", "b": "two.safetensors"},
+        }
+        if self.command == "GET":
+            self.server.sent.add("/".join(file))
+        self.answer(
+            200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(repr(body).encode()).hexdigest()}, body
+        )
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers, body=None):
+        data = json.dumps(body or {}).encode()
+        self.send_response(status)
+        for header in (headers | {"Content-Length": len(data)}).items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(data)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def site(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.refs, server.sent = {"main": NEW, "v1": OLD, OLD: OLD, NEW: NEW}, set()
+        server.files = SMALL | TEXT | UNNEEDED | SHARDS | {"pytorch_model.bin"}
+        server.settings = lambda model="a/model", **more: Settings(
+            model=model, download_dir=str(tmp_path), **more
+        )
+        url = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def fetch(settings):
+    folder = hub.fetch_metadata(settings)
+    hub.fetch_tokenizer(settings)
+    hub.fetch_weights(settings)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("load_format", "weights"), [("auto", SHARDS), ("pt", {"pytorch_model.bin"}), ("dummy", set())]
+)
+def test_only_the_needed_files_are_fetched_and_weights_last(site, tmp_path, capfd, load_format, weights):
+    settings = site.settings(load_format=load_format)
+    folder = hub.fetch_metadata(settings)
+    assert site.sent == SMALL and folder.is_relative_to(tmp_path)
+    assert hub.fetch_tokenizer(settings) == folder and site.sent == SMALL | TEXT
+    hub.fetch_weights(settings)
+    assert site.sent == SMALL | TEXT | weights
+    assert all((folder / name).exists() for name in site.sent)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_load_takes_all_files_from_one_commit_even_if_the_branch_moves(site):
+    settings = site.settings(revision="v1")
+    folder = hub.fetch_metadata(settings)
+    site.refs["v1"] = NEW
+    hub.fetch_weights(settings)
+    assert json.loads((folder / "two.safetensors").read_text())["commit"] == OLD
+    assert hub.fetch_metadata(settings).name == NEW
+
+
+@pytest.mark.parametrize("how", ["offline mode", "no answer"])
+def test_the_cache_serves_without_the_hub_and_says_what_it_lacks(site, monkeypatch, how):
+    folder = fetch(site.settings())
+    if how == "offline mode":
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    else:
+        monkeypatch.setattr(Handler, "do_GET", lambda self: None)
+    assert fetch(site.settings()) == folder
+    (folder / "two.safetensors").unlink()
+    with pytest.raises(Unavailable, match=r"lacks 'two\.safetensors'"):
+        fetch(site.settings())
+    with pytest.raises(Unavailable, match="HF_HUB_OFFLINE" if how == "offline mode" else "check the network"):
+        fetch(site.settings(revision="v1"))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"model": "a/modle"}, "a/modle is neither a folder nor a model.*spelling"),
+        ({"model": "a/gated"}, "a/gated is gated.*HF_TOKEN"),
+        ({"model": "a/b--c"}, "neither a folder nor a hub id"),
+        ({"model": "/no/such/folder"}, "does not exist"),
+        ({"model": __file__}, "is a file"),
+        ({"revision": "v9"}, "no revision 'v9'"),
+        ({"tokenizer": "a/other"}, "a/other is neither"),
+    ],
+)
+def test_a_wrong_name_gets_one_clear_line(site, options, cause):
+    with pytest.raises(BulkheadError, match=cause) as caught:
+        fetch(site.settings(**options))
+    assert "\n" not in str(caught.value)
+
+
+def test_a_download_dir_that_cannot_be_written_is_named(site, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(Unavailable, match="set download_dir"):
+        fetch(Settings(model="a/model", download_dir=str(tmp_path / "file")))
+
+
+def test_what_a_repository_lacks_is_named(site):
+    site.files = SMALL | TEXT
+    with pytest.raises(NotFound, match=r"has no 'model\.safetensors'"):
+        fetch(site.settings())
+
+
+def test_a_folder_needs_a_config_and_unless_its_weights_are_dummy_a_tokenizer(tmp_path):
+    (tmp_path / "adapter_config.json").touch()
+    with pytest.raises(NotFound, match="is a LoRA adapter"):
+        hub.fetch_metadata(Settings(model=str(tmp_path)))
+    (tmp_path / "config.json").touch()
+    assert hub.fetch_metadata(Settings(model=str(tmp_path))) == tmp_path
+    assert hub.fetch_tokenizer(Settings(model=str(tmp_path), load_format="dummy")) is None
+    with pytest.raises(NotFound, match="set tokenizer"):
+        hub.fetch_tokenizer(Settings(model=str(tmp_path)))
