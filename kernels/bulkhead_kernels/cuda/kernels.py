@@ -58,9 +58,9 @@ class CudaKernels(Kernels):
 
         Each must run through the whole model and the sampler. Their sequences are as short as they can be.
         """
-        if self.chip.interpreted:
-            return [[1]]
         batches = [[2]] if max_tokens > 1 else []
+        if self.chip.interpreted:
+            return [*batches, [1]]
         for tokens in sorted({min(1 << power, max_tokens) for power in range(max_tokens.bit_length() + 1)}):
             sequences = min(tokens, max_sequences)
             batches.append([(tokens + index) // sequences for index in range(sequences)])
