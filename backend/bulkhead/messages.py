@@ -28,7 +28,11 @@ class Load(Struct, tag=True):
     """Form a group, fill new memory or attach to what the host holds, and warm up."""
 
     rendezvous: str
-    attach: "Loaded | None"
+    vocabulary: int | None
+    """How many ids the tokenizer has. Later ones have no text, and are never sampled."""
+    earlier: "Loaded | None" = None
+    """What the model's first ranks answered. Later ones must come to the same sizes."""
+    attach: bool = False
 
 
 class Probe(Struct, tag=True):
@@ -84,7 +88,10 @@ class Pool(Struct, array_like=True):
 
 
 class Step(Struct, tag=True, omit_defaults=True):
-    """One forward pass. `rows`, `positions`, `counts` and `samples` have an entry for each sequence."""
+    """One forward pass. `rows`, `positions`, `counts` and `samples` have an entry for each sequence.
+
+    Row `max_num_seqs` is scratch: all its positions lie in block 0, and it samples greedily.
+    """
 
     rows: list[int]
     positions: list[int]
@@ -99,6 +106,12 @@ class Step(Struct, tag=True, omit_defaults=True):
     """By row, a little-endian bit for each token that may be sampled."""
     scores: list[Score] = []
     pools: list[Pool] = []
+
+
+def scratch_step(row: int, counts: list[int]) -> Step:
+    """A step that touches nothing but the scratch row, for warm-up and for trying out new ranks."""
+    each = len(counts)
+    return Step([row] * each, [0] * each, counts, [1] * each, [0] * sum(counts))
 
 
 class AdapterTensor(Struct, array_like=True):
@@ -122,13 +135,7 @@ class LoadAdapter(Struct, tag=True):
     modules: list[AdapterModule]
 
 
-class LimitVocabulary(Struct, tag=True):
-    """Never sample an id from `size` on: the tokenizer has no text for it."""
-
-    size: int
-
-
-Command = Inspect | Load | Probe | Step | LoadAdapter | LimitVocabulary
+Command = Inspect | Load | Probe | Step | LoadAdapter
 
 
 class ModelFacts(Struct):
@@ -158,11 +165,13 @@ class Loaded(Struct, tag=True):
     """Whether the memory outlives the rank."""
     timings: list[tuple[int, float]]
     """(tokens, seconds) of the warm-up steps."""
+    generates: bool
+    """False for a base model with no output layer."""
     notes: list[str] = []
     """Lines for the log."""
 
 
-class Ranked(Struct, array_like=True):
+class Ranked(Struct, array_like=True, gc=False):
     """One position's logprobs."""
 
     logprob: float
@@ -219,3 +228,45 @@ def encode(frame: CommandFrame | AnswerFrame) -> bytearray:
     msgpack.Encoder().encode_into(frame, buffer, HEADER.size)
     HEADER.pack_into(buffer, 0, len(buffer) - HEADER.size)
     return buffer
+
+
+def take_frames(buffer: bytearray) -> list[bytearray]:
+    """Remove the whole frames from the front of `buffer`, and give their bodies."""
+    bodies, start = [], 0
+    while len(buffer) - start >= HEADER.size:
+        end = start + HEADER.size + HEADER.unpack_from(buffer, start)[0]
+        if end > len(buffer):
+            break
+        bodies.append(buffer[start + HEADER.size : end])
+        start = end
+    del buffer[:start]
+    return bodies
+
+
+class Place(Struct, frozen=True):
+    """Where a rank stands among the others."""
+
+    rank: int
+    ranks: int
+    local_rank: int
+    local_ranks: int
+    """How many of the ranks share its host."""
+    address: str = "127.0.0.1"
+    """Where it may listen for them."""
+
+
+class Birth(Struct, frozen=True):
+    """A rank's one command-line argument, as JSON. The last five fields are inherited descriptors."""
+
+    place: Place
+    parent: int
+    worker_cls: str | None
+    channel: int
+    """Commands and answers."""
+    lifeline: int
+    """Carries the descriptors of weights and KV cache to and from the host."""
+    board: int
+    stacks: int
+    """Where SIGUSR1 and fatal signals write the Python stacks."""
+    witness: int
+    """Any byte asks for the flight recorder's last collectives."""

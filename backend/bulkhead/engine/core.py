@@ -1,0 +1,273 @@
+"""The engine loop's work: keep steps in flight, and turn committed ones into outputs.
+
+Everything here runs on the loop. Nothing reaches a listener before its step is committed, which is
+why a recovery can lose or repeat no token.
+"""
+
+import asyncio
+import logging
+import math
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from bulkhead.engine import suspects
+from bulkhead.engine.adapter_files import AdapterFile
+from bulkhead.engine.gate import Gate
+from bulkhead.engine.intake import Prepared
+from bulkhead.engine.lanes import Lanes, guarded
+from bulkhead.engine.model import Model
+from bulkhead.engine.reception import Reception
+from bulkhead.engine.request import Request, Sample
+from bulkhead.engine.scheduler import Entry, Scheduler
+from bulkhead.engine.speculation import Guesser
+from bulkhead.engine.steps import build_step
+from bulkhead.engine.tally import Tally
+from bulkhead.errors import BulkheadError, Cancelled, DeadlineExceeded
+from bulkhead.messages import NOT_FINITE, LoadAdapter, Ranked, Stepped
+from bulkhead.outputs import RequestOutput
+from bulkhead.settings import Settings
+from bulkhead.supervisor.ladder import Suspicion
+from bulkhead.supervisor.supervisor import Supervisor
+
+log = logging.getLogger("bulkhead")
+_REASONS = {Cancelled.code: "cancelled", DeadlineExceeded.code: "timeout"}
+_NOT_FINITE = (
+    "no token can be chosen: the model's logits are not finite, or the request's rules forbid every token"
+)
+_CONVICTED = (
+    "this request brought the model's ranks down each time that it ran, also alone; do not send it again"
+)
+
+
+class Core:
+    def __init__(self, settings: Settings, model: Model, supervisor: Supervisor, gate: Gate) -> None:
+        self._settings, self._model, self._supervisor, self._gate = settings, model, supervisor, gate
+        self._loop = asyncio.get_running_loop()
+        self._seed = secrets.randbits(64) if settings.seed is None else settings.seed
+        self.lanes = Lanes()
+        self._reception = Reception(model.intake, self.lanes, self._enqueue, self.end)
+        self.scheduler = Scheduler(model.capacity)
+        speculation = settings.speculative_config
+        self.guesser = Guesser(speculation, model.info.device) if speculation else None
+        self.tally = Tally()
+        self._requests: dict[int, Request] = {}
+        self._flights: deque[list[Entry]] = deque()
+        self._mask_jobs = 0
+        self._ranks_ready = True
+        self._pump_is_due = False
+
+    def add(self, request: Request, adapter: Future[AdapterFile] | None) -> None:
+        if request.ended:
+            return
+        if (timeout_s := request.params.timeout_s) is not None:
+            error = DeadlineExceeded(f"the request did not finish within its timeout_s of {timeout_s:g}")
+            request.timer = self._loop.call_at(request.arrived + timeout_s, self.end, request, error)
+        self._reception.receive(request, adapter)
+
+    def _enqueue(self, request: Request, prepared: Prepared, adapter: AdapterFile | None) -> None:
+        if request.ended:
+            return
+        self._gate.weigh(request, len(prepared.prompt_ids))
+        self._requests[request.number] = request
+        request.begin(prepared, self._model.tokenizer)
+        salt: bytes | None = b""
+        if not self._settings.enable_prefix_caching:
+            salt = secrets.token_bytes(16) if request.params.n > 1 else None
+        sample = request.add_sample(self._seed, adapter, salt)
+        if request.embeds:
+            first, count = self._model.pooling.span(len(request.prompt_ids))
+            sample.sequence.observed = range(first, first + count)
+        self.scheduler.add(sample.sequence)
+        self._compute_masks([(request, sample, None)] if sample.constraint else [])
+        self._pump_soon()
+
+    def end(self, request: Request, outcome: RequestOutput | BulkheadError) -> None:
+        if request.ended:
+            return
+        request.ended = True
+        if request.timer:
+            request.timer.cancel()
+        for sample in request.samples:
+            if not sample.sequence.ended:
+                self.scheduler.remove(sample.sequence)
+        self._requests.pop(request.number, None)
+        reason = _REASONS.get(outcome.code, "error") if isinstance(outcome, BulkheadError) else None
+        self.tally.finished(request.record(reason))
+        request.prompt = ""
+        self._gate.leave(request, lambda: self._tell(request, outcome))
+        self._pump_soon()
+
+    def _tell(self, request: Request, item: RequestOutput | BulkheadError) -> None:
+        try:
+            request.listener(item)
+        except Exception:
+            log.exception("A listener raised, so its request is cancelled")
+            self.end(request, Cancelled())
+
+    def _pump_soon(self) -> None:
+        # Requests that arrive together then start in one step.
+        if not self._pump_is_due:
+            self._pump_is_due = True
+            self._loop.call_soon(self._pump)
+
+    def _pump(self) -> None:
+        self._pump_is_due = False
+        while (
+            self._ranks_ready and len(self._flights) <= self._model.capacity.stages and self._may_schedule()
+        ):
+            entries = self.scheduler.schedule(bool(self._flights), bool(self._mask_jobs))
+            if not entries:
+                break
+            for entry in entries:
+                if entry.sequence.blocks_sent is None:
+                    self._note_start(self._requests[entry.sequence.number])
+            for slot, adapter in self.scheduler.slots.take_loads():
+                self._supervisor.load_adapter(LoadAdapter(slot, adapter.modules()))
+            self._flights.append(entries)
+            self._supervisor.step(build_step(entries), self._commit)
+
+    def _may_schedule(self) -> bool:
+        """A guess starts from a sequence's last token, so it is worth waiting for the steps in flight."""
+        guesses = self.guesser.propose(self.scheduler.running) if self.guesser else {}
+        if self._flights:
+            return not guesses
+        for sequence, tokens in guesses.items():
+            sequence.guesses = tokens
+        return True
+
+    def _note_start(self, request: Request) -> None:
+        if request.started is None:
+            request.started = time.monotonic()
+            self._gate.dequeue(request)
+
+    def _commit(self, stepped: Stepped) -> None:
+        self.tally.steps += 1
+        advanced: dict[Request, None] = {}
+        unmasked: list[tuple[Request, Sample, int | None]] = []
+        scores, pools, first = iter(stepped.scores), iter(stepped.pools), 0
+        for entry in self._flights.popleft():
+            sequence = entry.sequence
+            sampled = stepped.tokens[first : first + entry.samples]
+            score = next(scores) if entry.observed and sequence.top is not None else None
+            pool = next(pools) if entry.observed and sequence.top is None else None
+            first += entry.samples
+            if not entry.current:
+                continue
+            request = self._requests[sequence.number]
+            sample = request.samples[sequence.index]
+            tokens = self.scheduler.commit(entry, sampled)
+            if NOT_FINITE in tokens or (pool and not math.isfinite(sum(pool))):
+                self.scheduler.remove(sequence, spoiled=True)
+                self.end(request, BulkheadError(_NOT_FINITE))
+                continue
+            if score:
+                request.take_scores(score)
+            if entry.guesses and self.guesser:
+                self.guesser.learn(sequence, len(entry.guesses), len(tokens) - 1)
+            if tokens:
+                if request.first_token is None:
+                    unmasked += self._fork(request)
+                self._take_tokens(request, sample, tokens, stepped.logprobs, first - entry.samples)
+                if sample.constraint and not sample.finish_reason:
+                    unmasked.append((request, sample, tokens[-1]))
+                advanced[request] = None
+            elif pool:
+                self._take_pool(request, sample, pool)
+                advanced[request] = None
+            if sequence.suspect_until:
+                suspects.review(entry, self.scheduler)
+        self._compute_masks(unmasked)
+        # The ranks get their next step before the listeners get their turn.
+        self._pump()
+        for request in advanced:
+            self._deliver(request)
+
+    def _fork(self, request: Request) -> list[tuple[Request, Sample, int | None]]:
+        """The prompt's blocks are now indexed, so the other samples will share them."""
+        request.first_token = time.monotonic()
+        self.tally.prompt_tokens += len(request.prompt_ids)
+        eldest = request.samples[0].sequence
+        others = [
+            request.add_sample(self._seed, eldest.adapter, eldest.salt) for _ in range(1, request.params.n)
+        ]
+        for sample in others:
+            self.scheduler.add(sample.sequence)
+        return [(request, sample, None) for sample in others if sample.constraint]
+
+    def _take_tokens(
+        self, request: Request, sample: Sample, tokens: list[int], logprobs: dict[int, Ranked], first: int
+    ) -> None:
+        for index, token in enumerate(tokens, first):
+            self.tally.generated_tokens += 1
+            if reason := request.take_token(sample, token, logprobs.get(index)):
+                return self._finish(request, sample, reason)
+
+    def _take_pool(self, request: Request, sample: Sample, total: list[float]) -> None:
+        request.take_pool(total)
+        if not sample.sequence.observed:
+            pooling = self._model.pooling
+            self.tally.prompt_tokens += len(request.prompt_ids)
+            request.embedding = pooling.finish(
+                request.pooled, pooling.span(len(request.prompt_ids))[1], request.dimensions
+            )
+            self._finish(request, sample, "stop")
+
+    def _finish(self, request: Request, sample: Sample, reason: str) -> None:
+        request.finish(sample, reason)
+        self.scheduler.remove(sample.sequence)
+
+    def _deliver(self, request: Request) -> None:
+        if request.ended:
+            return
+        if not request.unfinished:
+            self.end(request, request.take_output())
+        elif request.stream:
+            self._tell(request, request.take_output())
+
+    def _compute_masks(self, wanted: list[tuple[Request, Sample, int | None]]) -> None:
+        """Grammars advance here alone, on committed tokens, so a recovery has nothing of theirs to undo."""
+
+        def advance(sample: Sample, token: int | None) -> Callable[[], bytes]:
+            constraint = sample.constraint
+            assert constraint
+            return lambda: constraint.advance(token)
+
+        def arrived(masks: list[bytes | BulkheadError] | BulkheadError) -> None:
+            assert isinstance(masks, list)
+            self._mask_jobs -= 1
+            for (request, sample, token), mask in zip(wanted, masks, strict=True):
+                if sample.sequence.ended:
+                    continue
+                if isinstance(mask, BulkheadError):
+                    self.end(request, mask)
+                elif token is not None and sample.constraint and sample.constraint.finished:
+                    self._finish(request, sample, "stop")
+                    self._deliver(request)
+                else:
+                    sample.sequence.mask = mask
+            self._pump()
+
+        if wanted:
+            self._mask_jobs += 1
+            self.lanes.run(
+                "mask", lambda: [guarded(advance(sample, token)) for _, sample, token in wanted], arrived
+            )
+
+    def interrupt(self) -> Suspicion:
+        self._ranks_ready = False
+        suspicion = suspects.accuse((entry for flight in self._flights for entry in flight), self.scheduler)
+        self._flights.clear()
+        if suspicion.convicted is not None:
+            self.end(self._requests[suspicion.convicted], BulkheadError(_CONVICTED))
+        return suspicion
+
+    def resume(self, kept_cache: bool) -> None:
+        self.scheduler.restart(kept_cache)
+        self._ranks_ready = True
+        self._pump()
+
+    def halt(self) -> None:
+        self._ranks_ready = False

@@ -1,0 +1,227 @@
+"""The engine as programs use it. Every method is safe on any thread."""
+
+import os
+import weakref
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from itertools import count
+from typing import Any, Literal, Self, overload
+
+import msgspec
+
+from bulkhead import values
+from bulkhead.engine.life import Life
+from bulkhead.engine.request import Listener, Request
+from bulkhead.engine.stats import ModelInfo, RequestRecord, Stats
+from bulkhead.engine.waiting import Mailbox, as_prompts, collect
+from bulkhead.errors import BulkheadError, Cancelled, InvalidArgument, Unavailable, Unsupported
+from bulkhead.files import locate, path_text
+from bulkhead.outputs import RequestOutput
+from bulkhead.prompts import Prompt
+from bulkhead.sampling_params import SamplingParams
+from bulkhead.settings import Settings, parse_settings
+
+_DEFAULTS = SamplingParams()
+Prompts = Prompt | Iterable[Prompt]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Engine:
+    """A model with its ranks. Making one blocks until it is ready, or raises and leaves no process.
+
+    `model` is a hub id or a folder, and `settings` are the keys of `model.json`. `on_failure` is called
+    once if recovery fails, after every request has had its error and the ranks are gone.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Settings,
+        *,
+        name: str | None = None,
+        progress: bool = False,
+        on_failure: Callable[[Unavailable], None] | None = None,
+        **settings: Any,
+    ) -> None:
+        if not isinstance(model, Settings):
+            given = path_text(model) if isinstance(model, os.PathLike) else model
+            model = parse_settings({"model": given, **settings})
+        elif settings:
+            model = parse_settings(msgspec.to_builtins(model) | settings)
+        self.settings = model
+        self._numbers = count()
+        self._life = life = Life(
+            model, name or os.path.basename(model.model.rstrip("/")), progress, on_failure
+        )
+        self._close = weakref.finalize(self, life.close)
+        try:
+            life.ready.result()
+        except BaseException:
+            self.close()
+            raise
+        self.info: ModelInfo = life.model.info
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End open requests with `Unavailable`, and release the ranks and their memory."""
+        self._close.detach()
+        self._life.close()
+
+    def drain(self, timeout_s: float) -> None:
+        """Refuse new requests, give the open ones so long to finish, and end the rest with `Unavailable`."""
+        self._check_may_block("drain")
+        life = self._life
+        if life.state in ("ready", "recovering"):
+            life.gate.shut(Unavailable("the model is shutting down"))
+        if not life.gate.wait_until_empty(timeout_s):
+            life.call(life.end_all, Unavailable("the model shut down before the request had finished"))
+            life.gate.wait_until_empty(5)
+
+    def submit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        listener: Listener,
+        *,
+        request_id: str | None = None,
+        stream: bool = True,
+    ) -> str:
+        """Start a request without waiting, and give its id. A quick refusal is raised.
+
+        Otherwise `listener` gets outputs on the engine's thread, which it must not hold up, and exactly
+        one last item: a finished output or an error.
+        """
+        if not isinstance(params, SamplingParams | None):
+            raise values.wrong("params", "a SamplingParams", params)
+        if not self._life.model.generates:
+            raise Unsupported("this checkpoint has no output layer, so it can embed but not generate")
+        return self._enter(self._request(prompt, params or _DEFAULTS, listener, request_id, stream))
+
+    def submit_embedding(
+        self,
+        prompt: Prompt,
+        listener: Listener,
+        *,
+        dimensions: int | None = None,
+        request_id: str | None = None,
+    ) -> str:
+        """As `submit`. The one output has `embedding` set."""
+        self._life.model.pooling.check(dimensions, self._life.model.facts.hidden_size)
+        request = self._request(prompt, _DEFAULTS, listener, request_id, stream=False)
+        request.embeds, request.dimensions = True, dimensions
+        return self._enter(request)
+
+    def _request(
+        self, prompt: Prompt, params: SamplingParams, listener: Listener, request_id: str | None, stream: bool
+    ) -> Request:
+        tokens, number = self._life.model.intake.measure(prompt), next(self._numbers)
+        # The caller may reuse its list.
+        prompt = list(prompt) if isinstance(prompt, list) else prompt
+        return Request(request_id or f"request-{number}", number, prompt, params, listener, stream, tokens)
+
+    def _enter(self, request: Request) -> str:
+        life, name = self._life, request.params.lora_name
+        adapter = life.model.adapters.find(name) if name else None
+        life.gate.enter(request, lambda: life.call(life.core.add, request, adapter))
+        return request.id
+
+    def abort(self, request_id: str) -> None:
+        """End a request with `Cancelled`, unless it has ended."""
+        if request := self._life.gate.get(request_id):
+            self._life.call(self._life.core.end, request, Cancelled())
+
+    @overload
+    def generate(
+        self,
+        prompts: Prompts,
+        params: Params = None,
+        *,
+        progress: bool = True,
+        return_errors: Literal[False] = False,
+    ) -> list[RequestOutput]: ...
+
+    @overload
+    def generate(
+        self, prompts: Prompts, params: Params = None, *, progress: bool = True, return_errors: Literal[True]
+    ) -> list[RequestOutput | BulkheadError]: ...
+
+    def generate(
+        self, prompts: Prompts, params: Params = None, *, progress: bool = True, return_errors: bool = False
+    ) -> list[Any]:
+        """One whole output for each prompt, in order. `params` is one for all, or one for each.
+
+        A request's error is raised and ends the others, or with `return_errors` stands in its place.
+        """
+        self._check_may_block("generate")
+        listed = as_prompts(prompts)
+        each: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(listed)
+        if len(each) != len(listed):
+            raise InvalidArgument(f"there are {len(listed):,} prompts and {len(each):,} sets of parameters")
+
+        def start(index: int, listener: Listener) -> str:
+            return self.submit(listed[index], each[index], listener, stream=False)
+
+        return collect(
+            len(listed), start, self.abort, self.settings.max_queued_requests, progress, return_errors
+        )
+
+    def embed(
+        self, prompts: Prompts, *, dimensions: int | None = None, progress: bool = False
+    ) -> list[list[float]]:
+        self._check_may_block("embed")
+        listed = as_prompts(prompts)
+
+        def start(index: int, listener: Listener) -> str:
+            return self.submit_embedding(listed[index], listener, dimensions=dimensions)
+
+        outputs = collect(len(listed), start, self.abort, self.settings.max_queued_requests, progress, False)
+        return [output.embedding for output in outputs]
+
+    async def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, request_id: str | None = None
+    ) -> AsyncIterator[RequestOutput]:
+        """Outputs as they come, merged if the reader is slow. Closing the iterator aborts the request."""
+        mailbox = Mailbox()
+        request_id = self.submit(prompt, params, mailbox.put, request_id=request_id)
+        try:
+            while True:
+                output = await mailbox.get()
+                yield output
+                if output.finished:
+                    return
+        finally:
+            if not mailbox.ended:
+                self.abort(request_id)
+
+    def _check_may_block(self, method: str) -> None:
+        if self._life.on_loop:
+            raise InvalidArgument(f"{method} blocks, so a listener cannot call it; use submit")
+
+    def detokenize(self, token_ids: Iterable[int], skip_special_tokens: bool = True) -> str:
+        if tokenizer := self._life.model.tokenizer:
+            return tokenizer.decode(token_ids, skip_special_tokens)
+        raise Unsupported("this model has no tokenizer; set tokenizer in its settings")
+
+    def add_lora(self, name: str, folder: str | os.PathLike[str], *, wait: bool = True) -> None:
+        """Offer a PEFT adapter as `lora_name`, in place of any with that name. Open requests keep theirs.
+
+        Without `wait` it is read in the background: its requests wait for that, and fail if that fails.
+        """
+        self._life.model.adapters.add(name, locate(os.fspath(folder)), wait)
+
+    def remove_lora(self, name: str) -> None:
+        """Open requests that use the adapter finish with it."""
+        self._life.model.adapters.remove(name)
+
+    def list_loras(self) -> list[str]:
+        return self._life.model.adapters.names()
+
+    def stats(self) -> Stats:
+        return self._life.stats()
+
+    def take_records(self) -> list[RequestRecord]:
+        """The requests that have ended since the last call, up to the latest 20,000."""
+        return self._life.core.tally.take_records()

@@ -1,0 +1,79 @@
+"""Loading a model, and what the engine knows of it afterwards."""
+
+from dataclasses import dataclass
+
+from bulkhead import hub
+from bulkhead.engine.adapters import Adapters
+from bulkhead.engine.intake import Intake
+from bulkhead.engine.lanes import in_background
+from bulkhead.engine.pooling import Pooling
+from bulkhead.engine.scheduler import Capacity
+from bulkhead.engine.stats import ModelInfo
+from bulkhead.engine.text import Tokenizer
+from bulkhead.messages import ModelFacts
+from bulkhead.settings import Settings
+from bulkhead.supervisor.supervisor import Supervisor
+
+
+@dataclass(frozen=True)
+class Model:
+    info: ModelInfo
+    facts: ModelFacts
+    generates: bool
+    capacity: Capacity
+    tokenizer: Tokenizer | None
+    intake: Intake
+    pooling: Pooling
+    adapters: Adapters
+
+    def close(self) -> None:
+        self.adapters.close()
+        self.intake.close()
+
+
+async def load_model(settings: Settings, name: str, supervisor: Supervisor, progress: bool) -> Model:
+    def load_tokenizer() -> Tokenizer | None:
+        found = hub.fetch_tokenizer(settings)
+        return Tokenizer.load(found) if found else None
+
+    # The ranks import torch meanwhile. No weights are fetched until they have accepted the model.
+    await supervisor.spawn()
+    folder = await in_background(lambda: hub.fetch_metadata(settings))
+    reading = in_background(load_tokenizer)
+    try:
+        inspected = await supervisor.inspect(folder)
+        tokenizer = await reading
+    finally:
+        if not reading.cancel():
+            reading.exception()
+    await in_background(lambda: hub.fetch_weights(settings, progress))
+    loaded = await supervisor.load(tokenizer.size if tokenizer else None)
+
+    facts, length = inspected.model, loaded.max_model_len
+    info = ModelInfo(
+        device=inspected.device,
+        ranks=len(supervisor.active_pids),
+        vocab_size=facts.vocab_size,
+        max_model_len=length,
+        kv_tokens=(loaded.kv_blocks - 1) * settings.block_size,
+        weight_bytes=loaded.weight_bytes,
+        kv_bytes=loaded.kv_bytes,
+    )
+    capacity = Capacity(
+        rows=settings.max_num_seqs,
+        step_tokens=inspected.max_step_tokens,
+        blocks=loaded.kv_blocks,
+        block_size=settings.block_size,
+        adapter_slots=settings.max_loras if settings.enable_lora else 0,
+    )
+    intake = Intake(settings, folder, tokenizer, facts.vocab_size, length)
+    return Model(
+        info,
+        facts,
+        loaded.generates,
+        capacity,
+        tokenizer,
+        intake,
+        Pooling.load(folder),
+        Adapters(settings, facts, name),
+    )

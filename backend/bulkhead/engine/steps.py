@@ -1,0 +1,34 @@
+"""Turns the scheduler's entries into a command that holds only what the ranks do not know yet."""
+
+from bulkhead.engine.scheduler import Entry
+from bulkhead.messages import LAST_SAMPLED, Admit, Pool, Score, Step
+
+
+def build_step(entries: list[Entry]) -> Step:
+    step = Step([], [], [], [], [])
+    for sequence, _, position, length, samples, guesses, observed in entries:
+        row = sequence.row
+        if sequence.blocks_sent is None:
+            history = sequence.tokens if sequence.sampling.penalized else []
+            step.admits.append(Admit(row, sequence.sampling, sequence.adapter_slot, history))
+            sequence.blocks_sent = 0
+        if sequence.blocks_sent < len(sequence.blocks):
+            step.blocks.append((row, sequence.blocks_sent, sequence.blocks[sequence.blocks_sent :]))
+            sequence.blocks_sent = len(sequence.blocks)
+        if observed:
+            first = len(step.tokens) + observed.start - position
+            if sequence.top is None:
+                step.pools.append(Pool(first, len(observed)))
+            else:
+                step.scores.append(
+                    Score(first, sequence.tokens[observed.start + 1 : observed.stop + 1], sequence.top)
+                )
+        if samples and sequence.mask is not None:
+            step.masks[row] = sequence.mask
+        step.rows.append(row)
+        step.positions.append(position)
+        step.counts.append(length)
+        step.samples.append(samples)
+        step.tokens += sequence.tokens[position : position + length] or (LAST_SAMPLED,)
+        step.tokens += guesses
+    return step

@@ -1,0 +1,41 @@
+"""How much memory this process may still take."""
+
+from pathlib import Path
+
+import psutil
+
+_CGROUPS = Path("/sys/fs/cgroup")
+# By controller, which is empty in version 2: the limit, the use, and the part of it that can be dropped.
+_FILES = {
+    "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    "memory": (
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_inactive_file", "total_active_file"),
+    ),
+}
+
+
+def _left_in(group: Path, controller: str) -> int | None:
+    limit, used, cached = _FILES[controller]
+    try:
+        statistics = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        left = int((group / limit).read_text()) - int((group / used).read_text())
+    except (OSError, ValueError):
+        return None
+    return left + sum(int(statistics.get(name, 0)) for name in cached)
+
+
+def available_memory(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/self/cgroup")) -> int:
+    """In bytes: the least of what the machine, the container and each group above it have left."""
+    amounts: list[int | None] = [psutil.virtual_memory().available]
+    for line in membership.read_text().splitlines() if membership.exists() else []:
+        _, controller, path = line.split(":", 2)
+        if controller in _FILES:
+            own = Path(path.lstrip("/"))
+            amounts += [_left_in(cgroups / controller / group, controller) for group in (own, *own.parents)]
+    return max(0, min(amount for amount in amounts if amount is not None))
+
+
+def show_bytes(amount: int) -> str:
+    return f"{amount / 2**30:,.1f} GiB" if amount >= 2**30 else f"{amount / 2**20:,.1f} MiB"

@@ -1,0 +1,56 @@
+"""What can go wrong with a group of ranks, and whose fault it is."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, Literal, NamedTuple, get_args
+
+from bulkhead.board import Progress
+from bulkhead.messages import Failed
+from bulkhead.supervisor.hosts import Condition
+
+Cause = Literal["hang", "crash", "exception", "collective", "device", "disagreement", "host"]
+CAUSES: tuple[Cause, ...] = get_args(Cause)
+
+
+@dataclass(eq=False)
+class Fault(Exception):
+    cause: Cause
+    detail: str
+    rank: int | None = None
+    """The rank that it was heard from, which need not be the one at fault."""
+    failure: Failed | None = None
+    silent_s: float = 0.0
+    noticed: datetime = field(default_factory=lambda: datetime.now(UTC))
+
+
+class Sighting(NamedTuple):
+    """A rank at the moment of a fault."""
+
+    condition: Condition
+    progress: Progress
+
+
+def _only_least(ranks: Sequence[int], measure: Callable[[int], Any]) -> int | None:
+    least = min(map(measure, ranks), default=None)
+    behind = [rank for rank in ranks if measure(rank) == least]
+    return behind[0] if len(behind) == 1 else None
+
+
+def culprit(sightings: Sequence[Sighting], sent: int) -> int | None:
+    """The rank that the others wait for, or None where the evidence ties.
+
+    `sent` is the number of the last command sent.
+    """
+    ranks = range(len(sightings))
+    boards = [sighting.progress for sighting in sightings]
+    for condition in ("unreachable", "exited", "stopped"):
+        if found := [rank for rank in ranks if sightings[rank].condition == condition]:
+            return _only_least(found, lambda rank: boards[rank].entered + boards[rank].left)
+    if busy := [rank for rank in ranks if boards[rank].answered < sent and not boards[rank].waiting]:
+        # On CUDA every host has launched its collectives and only the devices' layers differ.
+        return _only_least(
+            busy, lambda r: (boards[r].answered, boards[r].begun, boards[r].entered, boards[r].layer)
+        )
+    # Each rank waits in a collective or has finished. One may have left out what the others wait in.
+    return _only_least(ranks, lambda rank: boards[rank].entered)

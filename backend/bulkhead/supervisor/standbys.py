@@ -1,0 +1,85 @@
+"""Keeps one warm set of ranks attached to the model's memory, ready to take over."""
+
+import asyncio
+import contextlib
+import logging
+
+from bulkhead.errors import BulkheadError
+from bulkhead.supervisor.faults import Fault
+from bulkhead.supervisor.fleet import Fleet
+from bulkhead.supervisor.group import Group
+from bulkhead.supervisor.inquest import Clerk, examine
+
+log = logging.getLogger("bulkhead")
+_LONGEST_BACKOFF_S = 120.0
+
+
+class Standbys:
+    def __init__(self, fleet: Fleet, clerk: Clerk, model: str, spawned: Group | None = None) -> None:
+        self._fleet, self._clerk, self._model = fleet, clerk, model
+        self._group = spawned
+        self._warming: asyncio.Task[None] | None = None
+        self._promoting = False
+        self.settled = asyncio.Event()
+        """Set once the first try has ended, either way."""
+        self._keeper = asyncio.create_task(self._keep())
+
+    @property
+    def pids(self) -> list[int]:
+        group = self._group
+        return (
+            [process.pid for process in group.processes] if group and group.loaded and not group.fault else []
+        )
+
+    async def _keep(self) -> None:
+        backoff_s = 0.0
+        while not self._promoting:
+            try:
+                group = self._group = self._group or await self._fleet.spawn()
+                self._warming = asyncio.create_task(self._warm(group))
+                await group.faulted()
+                backoff_s = 0 if group.loaded else backoff_s
+                await self._replace(group)
+            except BulkheadError as error:
+                log.warning("%s: there are no standbys: %s", self._model, error.reason)
+            self.settled.set()
+            if not self._promoting:
+                await asyncio.sleep(backoff_s)
+            backoff_s = min(max(1.0, 2 * backoff_s), _LONGEST_BACKOFF_S)
+
+    async def _warm(self, group: Group) -> None:
+        with contextlib.suppress(Fault):
+            await self._fleet.prepare(group, attach=True)
+            self.settled.set()
+
+    async def _replace(self, group: Group) -> None:
+        self._group = None
+        incident = await examine(group, self._model, "standby")
+        try:
+            await self._fleet.retire(group)
+        except BulkheadError as error:
+            self._clerk.file(incident, "replace standby", error.reason)
+            # More standbys would only pile up beside the one that is stuck.
+            self._promoting = True
+        else:
+            self._clerk.file(incident, "replace standby", "ended")
+
+    async def promote(self) -> Group | None:
+        """The standbys, once they are warm or have faulted, if there are any. No more are started."""
+        self._promoting = True
+        group, warming = self._group, self._warming
+        if group is None or group.fault or warming is None:
+            await self.dismiss()
+            return None
+        self._keeper.cancel()
+        self._group = None
+        await warming
+        return group
+
+    async def dismiss(self) -> None:
+        """Stop keeping standbys. Their processes are the fleet's to end."""
+        self._group = None
+        tasks = [task for task in (self._keeper, self._warming) if task]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=5)

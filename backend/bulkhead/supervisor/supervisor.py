@@ -1,0 +1,205 @@
+"""Gives the engine a group of ranks that answers, or tells it that there will be none."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Protocol, cast
+
+from bulkhead.errors import BulkheadError, Unavailable, error_for
+from bulkhead.messages import Inspected, LoadAdapter, Loaded, Step, Stepped, scratch_step
+from bulkhead.settings import Settings
+from bulkhead.supervisor.faults import CAUSES, Cause, Fault
+from bulkhead.supervisor.fleet import Fleet
+from bulkhead.supervisor.group import Group
+from bulkhead.supervisor.hosts import Hosts
+from bulkhead.supervisor.incidents import Incident, incident_folder
+from bulkhead.supervisor.inquest import Clerk, examine
+from bulkhead.supervisor.ladder import WINDOW_S, Ladder, Rung, Suspicion
+from bulkhead.supervisor.pace import Pace
+from bulkhead.supervisor.standbys import Standbys
+
+log = logging.getLogger("bulkhead")
+
+
+class Client(Protocol):
+    def interrupted(self) -> Suspicion:
+        """No command sent so far will be answered. Send none until `resumed`."""
+
+    def resumed(self, kept_cache: bool) -> None:
+        """New ranks are ready. They know of no sequence and no adapter."""
+
+    def abandoned(self, error: Unavailable) -> None:
+        """There will be no more ranks. Call `close`."""
+
+
+class Supervisor:
+    def __init__(self, settings: Settings, name: str, hosts: Hosts, client: Client) -> None:
+        self._settings, self._name, self._client = settings, name, client
+        self._fleet = Fleet(settings, hosts)
+        self._clerk = Clerk(incident_folder(settings.incident_dir))
+        self._ladder = Ladder(settings.max_restarts)
+        self._active: Group | None = None
+        self._standbys: Standbys | None = None
+        self._recovery: asyncio.Task[None] | None = None
+        self._last_answer = 0.0
+        self.restarts = dict.fromkeys(cast(tuple[str, ...], CAUSES), 0)
+        self.recovery_s = self.last_recovery_s = 0.0
+
+    @property
+    def active_pids(self) -> list[int]:
+        active = self._active
+        return [process.pid for process in active.processes] if active and not active.fault else []
+
+    @property
+    def standby_pids(self) -> list[int]:
+        standbys = self._standbys
+        return standbys.pids if standbys else []
+
+    async def spawn(self) -> None:
+        """The first of three steps to a loaded model. After an error in any of them, call `close`."""
+        self._active = await self._fleet.spawn()
+        self._first_standbys = await self._fleet.spawn() if self._wants_standbys else None
+
+    async def inspect(self, folder: Path) -> Inspected:
+        assert self._active
+        self._fleet.folder = folder
+        try:
+            return await self._fleet.inspect(self._active)
+        except Fault as fault:
+            raise await self._failure_to_start(self._active, fault) from None
+
+    async def load(self, vocabulary: int | None) -> Loaded:
+        fleet, group, spare = self._fleet, self._active, self._first_standbys
+        assert group and fleet.inspected
+        fleet.vocabulary = vocabulary
+        try:
+            loaded = await fleet.load(group, fleet.inspected.rendezvous, attach=False)
+        except Fault as fault:
+            raise await self._failure_to_start(group, fault) from None
+        for note in loaded.notes:
+            log.info("%s: %s", self._name, note)
+        self._pace = Pace(self._settings.hang_timeout_s, fleet.inspected.model.layers, loaded.timings)
+        if spare and loaded.shared:
+            # A model is ready once it is protected.
+            self._standbys = Standbys(fleet, self._clerk, self._name, spare)
+            await self._standbys.settled.wait()
+        elif spare:
+            await fleet.retire(spare)
+        if group.fault:
+            raise await self._failure_to_start(group, group.fault)
+        self._serve(group)
+        return loaded
+
+    @property
+    def _wants_standbys(self) -> bool:
+        loaded = self._fleet.loaded
+        return (
+            self._settings.standby and self._settings.max_restarts > 0 and (loaded is None or loaded.shared)
+        )
+
+    async def _failure_to_start(self, group: Group, fault: Fault) -> BulkheadError:
+        if fault.failure and fault.failure.kind == "refusal":
+            return error_for(fault.failure.code, fault.failure.reason)
+        incident = await examine(group, self._name, "active")
+        self._clerk.file(incident, "unload", "the load failed")
+        hint = "; if it is only slow, raise startup_timeout_s" if incident.cause == "hang" else ""
+        return Unavailable(incident.finding() + hint)
+
+    def _serve(self, group: Group) -> None:
+        self._active = group
+        group.on_fault = lambda fault: self._begin_recovery(group)
+
+    def step(self, step: Step, on_commit: Callable[[Stepped], None]) -> None:
+        assert self._active
+        clock = self._fleet.watchdog.clock
+        sent = clock()
+
+        def answered(answers: list[Stepped]) -> None:
+            now = clock()
+            self._pace.note(len(step.tokens), now - max(sent, self._last_answer))
+            self._last_answer = now
+            on_commit(answers[0])
+
+        self._active.send(step, self._pace.allowance_s(step), answered)
+
+    def load_adapter(self, command: LoadAdapter) -> None:
+        assert self._active
+        self._active.send(command, self._pace.allowance_s(command), lambda answers: None)
+
+    def _begin_recovery(self, group: Group) -> None:
+        self._recovery = asyncio.create_task(self._recover(group, self._client.interrupted()))
+        # Raising here hands an error of our own to the loop's exception handler at once.
+        self._recovery.add_done_callback(lambda task: task.cancelled() or task.result())
+
+    async def _recover(self, group: Group, suspicion: Suspicion) -> None:
+        started, convicted = time.monotonic(), suspicion.convicted
+        sound = self._fleet.loaded is not None and self._fleet.loaded.shared
+        while True:
+            incident = await examine(group, self._name, "active")
+            rung = self._ladder.choose(time.monotonic(), cast(Cause, incident.cause), suspicion, sound)
+            if rung == "unload":
+                limit = f"max_restarts ({self._settings.max_restarts} in {WINDOW_S // 60} minutes) is spent"
+                return self._give_up(incident, limit)
+            try:
+                group = await self._restart(group, rung)
+            except BulkheadError as error:
+                return self._give_up(incident, error.reason)
+            self.restarts[incident.cause] += 1
+            if not group.fault:
+                break
+            self._clerk.file(incident, rung, "the new ranks failed too")
+            suspicion, sound = Suspicion(), False
+
+        self.last_recovery_s = time.monotonic() - started
+        self.recovery_s += self.last_recovery_s
+        if convicted is not None:
+            self._ladder.refund(convicted)
+        self._serve(group)
+        self._client.resumed(kept_cache=rung == "swap")
+        self._clerk.file(incident, rung, "recovered" + ", and one request failed" * (convicted is not None))
+        if self._wants_standbys:
+            self._standbys = Standbys(self._fleet, self._clerk, self._name)
+
+    async def _restart(self, old: Group, rung: Rung) -> Group:
+        """A new group that has committed a step, or has faulted."""
+        fleet, standbys, group = self._fleet, self._standbys, None
+        # Reap first: a stopped rank that wakes up could still write to the cache.
+        await fleet.retire(old)
+        if standbys and rung == "swap":
+            group = await standbys.promote()
+        elif standbys:
+            await standbys.dismiss()
+        self._standbys = None
+        if rung == "replay":
+            await fleet.clear()
+        elif group is None:
+            await fleet.retire_all()
+        try:
+            if group is None:
+                group = await fleet.spawn()
+                await fleet.prepare(group, attach=rung == "swap")
+            trial = scratch_step(self._settings.max_num_seqs, [1])
+            await group.ask(trial, self._pace.allowance_s(trial))
+        except Fault:
+            assert group
+        return group
+
+    def _give_up(self, incident: Incident, why: str) -> None:
+        self._clerk.file(incident, "unload", why)
+        self._client.abandoned(Unavailable(f"the model has failed: {incident.finding()}; {why}"))
+
+    async def close(self) -> None:
+        """End all ranks and let go of their memory."""
+        if self._active:
+            self._active.on_fault = None
+        if self._recovery:
+            self._recovery.cancel()
+            await asyncio.wait([self._recovery], timeout=5)
+        if self._standbys:
+            await self._standbys.dismiss()
+        self._active = self._standbys = None
+        if left_behind := await self._fleet.close():
+            log.error("%s: %s, and keeps its memory for as long as it lasts", self._name, left_behind.reason)
+        await self._clerk.close()

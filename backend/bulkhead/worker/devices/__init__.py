@@ -1,0 +1,16 @@
+"""Everything in a rank that differs between the CPU and CUDA, apart from the kernels."""
+
+import torch
+
+from bulkhead.messages import Place
+from bulkhead.settings import Settings
+from bulkhead.worker.devices.base import Device
+from bulkhead.worker.devices.cpu import CpuDevice
+
+
+def open_device(settings: Settings, place: Place) -> Device:
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return CpuDevice(settings, place)
+    from bulkhead.worker.devices.cuda import CudaDevice
+
+    return CudaDevice(settings, place)

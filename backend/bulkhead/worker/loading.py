@@ -1,0 +1,173 @@
+"""From a blueprint to a warm runner, on new memory or on what the host holds."""
+
+import math
+import socket
+import time
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from bulkhead.errors import BulkheadError, Unavailable
+from bulkhead.machine import show_bytes
+from bulkhead.messages import Load, Loaded, ModelFacts, scratch_step
+from bulkhead.models.blueprint import Blueprint
+from bulkhead.models.decoder import Decoder
+from bulkhead.worker.collectives.peers import Collectives
+from bulkhead.worker.devices.base import Region
+from bulkhead.worker.runner import Runner
+from bulkhead_kernels.operands import Allocate
+
+_ALIGNMENT = 256
+Laid = TypeVar("Laid")
+
+
+class _Arena:
+    """Hands out one stretch of memory piece by piece. With no memory, it only counts."""
+
+    def __init__(self, memory: Tensor | None = None) -> None:
+        self._memory = memory
+        self.used = 0
+
+    def __call__(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        start, size = self.used, math.prod(shape) * dtype.itemsize
+        self.used += -(-size // _ALIGNMENT) * _ALIGNMENT
+        if self._memory is None:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        return self._memory[start : start + size].view(dtype).view(shape)
+
+
+def _size_of(lay_out: Callable[[Allocate], object]) -> int:
+    arena = _Arena()
+    lay_out(arena)
+    return arena.used
+
+
+class Loader:
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        facts: ModelFacts,
+        collectives: Collectives,
+        lifeline: socket.socket,
+        step_tokens: int,
+        command: Load,
+    ) -> None:
+        self._blueprint, self._facts, self._command = blueprint, facts, command
+        self._collectives, self._lifeline, self._step_tokens = collectives, lifeline, step_tokens
+        self._device, self._rendezvous = collectives.device, collectives.rendezvous
+        self._settings = self._device.settings
+        self._length = self._settings.max_model_len or facts.max_model_len
+        self._regions: list[Region] = []
+        self._held: list[int] = []
+
+    def load(self) -> tuple[Runner, Loaded]:
+        blueprint, earlier = self._blueprint, self._command.earlier
+        weight_bytes = _size_of(blueprint.lay_out)
+        if earlier and sum(self._rendezvous.gather(weight_bytes)) != earlier.weight_bytes:
+            raise BulkheadError("the model's files have changed since it was loaded; load it again")
+        if self._command.attach:
+            # The host sent these before the command.
+            self._lifeline.settimeout(self._settings.startup_timeout_s)
+            self._held = socket.recv_fds(self._lifeline, 1, 2)[1]
+        else:
+            self._device.check_room(weight_bytes)
+            self._rendezvous.gather(0)  # No rank fills memory while another measures it.
+        weights = self._place(blueprint.lay_out, "weights")
+        if not self._command.attach:
+            blueprint.fill(weights, self._collectives.board.tick)
+            self._device.synchronize()
+        self._regions[0].protect()
+        self._rendezvous.gather(0)
+
+        blocks, length = (earlier.kv_blocks, earlier.max_model_len) if earlier else self._size_cache(weights)
+        caches = self._place(lambda allocate: blueprint.lay_out_caches(blocks, allocate), "kv")
+        descriptors = [region.descriptor for region in self._regions if region.descriptor is not None]
+        shared = all(self._rendezvous.gather(len(descriptors) == len(self._regions)))
+        if shared and not self._command.attach:
+            socket.send_fds(self._lifeline, [b"+"], descriptors)
+
+        runner = self._runner(weights, caches, length)
+        timings = self._warm_up(runner)
+        return runner, Loaded(
+            kv_blocks=blocks,
+            max_model_len=length,
+            weight_bytes=sum(self._rendezvous.gather(weight_bytes)),
+            kv_bytes=sum(self._rendezvous.gather(self._kv_bytes(blocks))),
+            shared=shared,
+            timings=timings,
+            generates=blueprint.generates,
+            notes=[*blueprint.description.notes, *self._device.notes],
+        )
+
+    def _place(self, lay_out: Callable[[Allocate], Laid], purpose: Literal["weights", "kv"]) -> Laid:
+        size = _size_of(lay_out)
+        if self._command.attach:
+            region = self._device.attach(self._held.pop(0), size, purpose)
+        else:
+            region = self._device.create(size, purpose)
+        self._regions.append(region)
+        return lay_out(_Arena(region.memory))
+
+    def _kv_bytes(self, blocks: int) -> int:
+        return _size_of(lambda allocate: self._blueprint.lay_out_caches(blocks, allocate))
+
+    def _size_cache(self, weights: Any) -> tuple[int, int]:
+        """The number of blocks, scratch included, and the longest sequence, which always fits in them."""
+        settings, length = self._settings, self._length
+        block_bytes = self._kv_bytes(_ALIGNMENT) // _ALIGNMENT
+        usual, most = (
+            min(self._rendezvous.gather(room // block_bytes)) - 1
+            for room in self._device.kv_room(lambda: self._rehearse(weights))
+        )
+        longest = -(-length // settings.block_size)
+        least = settings.num_kv_blocks or (longest if settings.max_model_len else 1)
+        if least > most:
+            key = "num_kv_blocks" if settings.num_kv_blocks else "max_model_len"
+            remedy = "raise gpu_memory_utilization" if self._device.name == "cuda" else "free some"
+            raise Unavailable(
+                f"too little memory: a KV cache of {least * settings.block_size:,} tokens takes "
+                f"{show_bytes(least * block_bytes)} on each rank, and "
+                f"{show_bytes(max(most, 0) * block_bytes)} is left beside the weights; {remedy}, or lower {key}"
+            )
+        blocks = settings.num_kv_blocks or max(least, min(usual, longest * settings.max_num_seqs))
+        if blocks < longest:
+            length = blocks * settings.block_size
+            self._device.notes.append(
+                f"max_model_len is lowered to {length:,}, which is all that the KV cache holds"
+            )
+        return blocks + 1, length
+
+    def _runner(self, weights: Any, caches: Any, length: int) -> Runner:
+        decoder = Decoder(self._blueprint, weights, caches, self._collectives, self._step_tokens, length)
+        vocabulary = min(self._command.vocabulary or self._facts.vocab_size, self._facts.vocab_size)
+        return Runner(
+            decoder, self._collectives, self._step_tokens, length, self._facts.vocab_size, vocabulary
+        )
+
+    def _rehearse(self, weights: Any) -> None:
+        def private(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=self._device.torch_device)
+
+        length = self._length
+        runner = self._runner(weights, self._blueprint.lay_out_caches(1, private), length)
+        self._run(runner, [1] * min(self._settings.max_num_seqs, self._step_tokens))
+        self._run(runner, [min(length, self._step_tokens)])
+        runner.sampler.rehearse()
+        self._device.synchronize()
+
+    def _run(self, runner: Runner, counts: list[int]) -> float:
+        self._collectives.board.tick()
+        started = time.perf_counter()
+        runner.run(scratch_step(self._settings.max_num_seqs, counts))
+        self._device.synchronize()
+        return time.perf_counter() - started
+
+    def _warm_up(self, runner: Runner) -> list[tuple[int, float]]:
+        sequences = min(self._settings.max_num_seqs, self._step_tokens)
+        batches = self._device.warm_up_batches(min(self._step_tokens, runner.max_model_len), sequences)
+        runner.record(batches, self._device.graph_sizes(sequences))
+        largest = max(batches, key=sum)
+        self._run(runner, largest)
+        return [(sum(counts), self._run(runner, counts)) for counts in (largest, [1])]

@@ -1,0 +1,78 @@
+"""A rank's process. Nothing heavy is imported until it is sure to die with its host."""
+
+import ctypes
+import faulthandler
+import importlib
+import os
+import runpy
+import signal
+import socket
+import sys
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+
+from bulkhead.board import Board
+from bulkhead.messages import Birth
+
+_PR_SET_PDEATHSIG = 1
+_IMPORT_NICENESS = 5
+
+
+def _die_with(parent: int) -> None:
+    # The kernel sends this SIGKILL, so it also ends a rank that is stopped or stuck in native code.
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot tie the rank's life to its host's")
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _import_gently() -> None:
+    # Niceness belongs to a thread and cannot be taken back without privileges. So a thread of its
+    # own does the second or two of importing, during which other ranks may be serving.
+    os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), max(os.nice(0), _IMPORT_NICENESS))
+    importlib.import_module("bulkhead.worker.serving")
+
+
+def _worker_class(name: str) -> Any:
+    if ":" in name:
+        path, _, attribute = name.rpartition(":")
+        return runpy.run_path(path)[attribute]
+    module, _, attribute = name.rpartition(".")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def main() -> None:
+    birth = msgspec.json.decode(sys.argv[1], type=Birth)
+    _die_with(birth.parent)
+    # A terminal or a service manager signals the whole group, and open streams still need their ranks.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    faulthandler.enable(birth.stacks)
+    faulthandler.register(signal.SIGUSR1, birth.stacks)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    with ThreadPoolExecutor(1) as importer:
+        importer.submit(_import_gently).result()
+
+    from bulkhead.worker.serving import Channel, serve
+    from bulkhead.worker.witness import start_witness
+
+    start_witness(socket.socket(fileno=birth.witness))
+    board = Board(birth.board)
+    worker_class = _worker_class(birth.worker_cls or "bulkhead.worker.worker.Worker")
+    worker = worker_class(birth.place, board, socket.socket(fileno=birth.lifeline))
+    serve(worker, Channel(socket.socket(fileno=birth.channel)), board)
+
+
+if __name__ == "__main__":
+    # No interpreter shutdown: tearing down a process group can hang.
+    try:
+        main()
+    except (EOFError, ConnectionError):
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)

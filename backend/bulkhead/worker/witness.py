@@ -1,0 +1,29 @@
+"""A thread that reads out torch's flight recorder when the host asks, whatever the main one is doing."""
+
+import json
+import socket
+import threading
+from typing import Any
+
+import torch
+
+_KEPT = 16
+_FIELDS = ("collective_seq_id", "profiling_name", "input_sizes", "state", "retired")
+
+
+def _last_collectives() -> list[dict[str, Any]]:
+    entries: list[dict[str, Any]] = []
+    # Gloo and NCCL each have a recorder, and a build without CUDA lacks the second.
+    for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
+        if dump := getattr(torch._C._distributed_c10d, name, None):
+            entries += json.loads(dump()).get("entries") or []
+    entries.sort(key=lambda entry: entry.get("time_created_ns", 0))
+    return [{field: entry.get(field) for field in _FIELDS} for entry in entries[-_KEPT:]]
+
+
+def start_witness(line: socket.socket) -> None:
+    def testify() -> None:
+        while line.recv(1):
+            line.send(json.dumps(_last_collectives()).encode())
+
+    threading.Thread(target=testify, name="witness", daemon=True).start()

@@ -1,0 +1,104 @@
+"""What a rank does for each command. `worker_cls` names a subclass to run in its place."""
+
+import socket
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from bulkhead.board import Board
+from bulkhead.errors import InvalidArgument
+from bulkhead.files import to_path
+from bulkhead.messages import (
+    Answer,
+    Command,
+    Done,
+    Inspect,
+    Inspected,
+    Load,
+    LoadAdapter,
+    Loaded,
+    Place,
+    Step,
+    Stepped,
+)
+from bulkhead.models import families
+from bulkhead.models.blueprint import Blueprint
+from bulkhead.models.parallel import Share
+from bulkhead.worker.collectives.peers import Collectives
+from bulkhead.worker.collectives.rendezvous import Rendezvous, listen
+from bulkhead.worker.devices import open_device
+from bulkhead.worker.devices.base import Device
+from bulkhead.worker.loading import Loader
+
+
+class Launched(NamedTuple):
+    """Work that the device may not have finished."""
+
+    done: Callable[[], bool]
+    answer: Callable[[], Answer]
+
+
+class Worker:
+    def __init__(self, place: Place, board: Board, lifeline: socket.socket) -> None:
+        self.place = place
+        self.board = board
+        self._lifeline = lifeline
+        self._device: Device | None = None
+        # The kernels have threads of their own, and two pools would spin against each other.
+        torch.set_num_threads(1)
+        torch.set_grad_enabled(False)
+
+    @property
+    def device(self) -> Device:
+        assert self._device, "Inspect comes first"
+        return self._device
+
+    def launch(self, command: Command) -> Launched:
+        if isinstance(command, Step):
+            result = self.step(command)
+            return Launched(self.device.mark(), result)
+        answer: Answer = Done()
+        if isinstance(command, Inspect):
+            answer = self.inspect(command)
+            return Launched(lambda: True, lambda: answer)
+        if isinstance(command, Load):
+            answer = self.load(command)
+        elif isinstance(command, LoadAdapter):
+            self.runner.decoder.load_adapter(command.slot, command.modules)
+        return Launched(self.device.mark(), lambda: answer)
+
+    def inspect(self, command: Inspect) -> Inspected:
+        self.settings = settings = command.settings
+        self._folder = to_path(command.folder)
+        self._description = families.describe(self._folder, settings)
+        self._description.check_ranks(self.place.ranks)
+        facts = self._description.facts()
+        if (settings.max_model_len or 0) > facts.max_model_len:
+            raise InvalidArgument(
+                f"max_model_len is {settings.max_model_len:,} and the model's configuration allows "
+                f"{facts.max_model_len:,}; lower it, or leave it out"
+            )
+        self._device = open_device(settings, self.place)
+        self._step_tokens = settings.max_num_batched_tokens or self.device.step_tokens
+        self._listener, address = listen(self.place)
+        return Inspected(facts, self.device.name, self._step_tokens, address)
+
+    def load(self, command: Load) -> Loaded:
+        rendezvous = Rendezvous(self.place, command.rendezvous, self._listener, self.settings, self.board)
+        kernels = self.device.kernels(self._description.dtype)
+        self.collectives = Collectives(rendezvous, self.device, kernels, self.board)
+        share = Share(self.place.rank, self.place.ranks)
+        blueprint = Blueprint(self._description, self._folder, self.settings, share, kernels)
+        facts = self._description.facts()
+        loader = Loader(blueprint, facts, self.collectives, self._lifeline, self._step_tokens, command)
+        self.runner, loaded = loader.load()
+        self.collectives.tighten_timeout()
+        return loaded
+
+    def step(self, step: Step) -> Callable[[], Stepped]:
+        """Start a step. The result gives the answer once the device is done."""
+        return self.runner.run(step)
+
+    def spoils_memory(self, error: Exception) -> bool:
+        return self._device is not None and self._device.spoils_memory(error)
