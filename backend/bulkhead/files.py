@@ -89,6 +89,8 @@ def _explain(error: json.JSONDecodeError) -> str:
         return "the file is empty"
     if rest.startswith(("//", "/*", "#")):
         return "JSON has no comments; remove this one"
+    if rest.startswith("```"):
+        return "remove the Markdown fence around it"
     if rest.startswith(("}", "]")) and before.endswith(","):
         return "remove the comma before this bracket"
     if rest.startswith(("'", "\u201c", "\u201d")):

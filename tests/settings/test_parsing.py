@@ -90,6 +90,7 @@ def test_a_file_as_people_type_it_loads_as_the_clean_one(tmp_path, data):
         ('{\n// why\n"model": "a"}', "line 2.*comments"),
         ("{'model': 'a'}", "line 1.*double quotes"),
         (b'{\n"model": "caf\xe9"}', "line 2: not UTF-8"),
+        ('```json\n{"model": "a"}\n```', "line 1.*Markdown fence"),
         ("", "empty"),
         ("[]", "must hold a JSON object"),
         ("[" * 100_000, "nested"),

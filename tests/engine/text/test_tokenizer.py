@@ -77,7 +77,9 @@ def test_a_sentencepiece_model_gives_the_ids_of_its_own_library(tmp_path, traine
     theirs = sentencepiece.SentencePieceProcessor(model_file=str(tmp_path / "tokenizer.model"))
     rng = random.Random(1)
     for _ in range(200):
-        text = "a" + random_text(rng)
+        text = random_text(rng)
+        if text.startswith(" ") and not trainer.get("remove_extra_whitespaces"):
+            continue  # Here transformers adds no second space, and SentencePiece does.
         assert ours.encode(text) == theirs.encode(text, add_bos=True), text
 
 

@@ -42,12 +42,14 @@ def convert(path: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
         ) from None
 
     rules: list[Any] = [normalizers.Precompiled(normalizer[2])] if normalizer.get(2) else []
-    if normalizer.get(4, True):
+    trimmed = normalizer.get(4, True)
+    if trimmed:
         rules += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
     backend.normalizer = normalizers.Sequence(rules)
     prefixed = config.get("add_prefix_space")
     prefixed = bool(normalizer.get(3, True)) if prefixed is None else prefixed
-    scheme = "never" if not prefixed else "always" if config.get("legacy") else "first"
+    # "first" goes by the place in the original text, so it would miss a start that was trimmed.
+    scheme = "never" if not prefixed else "always" if trimmed or config.get("legacy") else "first"
     backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prepend_scheme=scheme, split=False)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if prefixed else steps)
