@@ -32,7 +32,8 @@ def test_numbers_booleans_lists_and_objects_may_come_as_strings():
 
 
 def test_null_is_the_default_but_for_max_tokens_where_it_is_no_limit():
-    assert SamplingParams.from_mapping(dict.fromkeys(KEYS)) == SamplingParams(max_tokens=None)
+    nulls = SamplingParams.from_mapping(dict.fromkeys(KEYS))
+    assert structs.asdict(nulls) == structs.asdict(SamplingParams()) | {"max_tokens": None}
     assert SamplingParams.from_json(b" ") == SamplingParams.from_json("null") == SamplingParams()
 
 
