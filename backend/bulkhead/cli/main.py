@@ -13,6 +13,8 @@ from bulkhead.values import unknown
 COMMANDS = {
     "serve": "serve a model, or a model repository, with Triton",
     "generate": "continue a prompt, with no server",
+    "drill": "freeze and kill ranks of a server of its own, and show what clients saw",
+    "incidents": "list the incident reports, or show one",
     "init": "write a model into a model repository",
     "install-backend": "install Bulkhead into Triton's backend directory",
     "tritonserver": "run tritonserver itself, with your own flags",

@@ -1,0 +1,96 @@
+"""`bulkhead drill`: freeze and kill ranks of a server of its own, and show what clients saw."""
+
+import argparse
+import signal
+import tempfile
+from pathlib import Path
+
+from bulkhead.cli.arguments import Parser, checked
+from bulkhead.cli.drill_run import Drill, Outcome
+from bulkhead.cli.screen import one_line, show, table
+from bulkhead.cli.serve_target import prepare_target
+from bulkhead.cli.terminal import Progress, say, show_warnings
+from bulkhead.errors import InvalidArgument
+from bulkhead.launch import Server, find_tritonserver
+from bulkhead.supervisor.incidents import incident_folder
+from bulkhead.values import integer
+
+_NAME = "drill"
+_FAULTS = {signal.SIGSTOP: "frozen", signal.SIGKILL: "killed"}
+
+
+def main(arguments: list[str]) -> int:
+    options = _parse(arguments)
+    streams = integer(1, 1024)("--streams", options.streams)
+    context = integer(1, 10_000_000)("--context", options.context)
+    show_warnings()
+    for ending in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(ending, signal.default_int_handler)
+    find_tritonserver()
+    # A drill's reports would push real ones out of the usual folder.
+    with tempfile.TemporaryDirectory(prefix="bulkhead-drill-") as scratch:
+        settings = checked({"tensor_parallel_size": 2, "incident_dir": scratch, **options.settings})
+        if any(Path(options.model).expanduser().glob("*/config.pbtxt")):
+            raise InvalidArgument(f"{options.model} is a model repository; give a hub id or a model folder")
+        server = Server(prepare_target(options.model, _NAME, settings, []), ready_timeout_s=float("inf"))
+        try:
+            _load(server, options.model)
+            with Drill(server, incident_folder(settings["incident_dir"]), streams, context) as drill:
+                outcomes = _run(drill)
+        finally:
+            server.stop()
+
+    info = drill.info
+    ranks = f"{_count(info.ranks, 'rank')} with{'' if drill.has_standbys else 'out'} standbys"
+    show(one_line(f"{options.model} on {info.device}, {ranks}"))
+    show(f"{_count(streams, 'stream')}, each with {context:,} tokens of context and {drill.tokens:,} new\n")
+    show(table([("fault", "noticed in", "clients paused", "action", "text"), *map(_row, outcomes)]))
+    for error in dict.fromkeys(str(error) for outcome in outcomes for error in outcome.errors):
+        say(f"bulkhead drill: {one_line(error)}")
+    return int(any(outcome.errors or outcome.differing for outcome in outcomes))
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = Parser(
+        "drill",
+        usage="%(prog)s MODEL [options] [--SETTING VALUE ...]",
+        epilog="Here --tensor-parallel-size is 2 by default. Reports are kept only with --incident-dir.",
+    )
+    parser.add_argument("model", metavar="MODEL", help="a hub id or a model folder")
+    parser.add_argument("--streams", default="8", metavar="N", help="requests at once (default: 8)")
+    parser.add_argument("--context", default="100", metavar="N", help="tokens in each prompt (default: 100)")
+    parser.add_settings()
+    return parser.parse(arguments)
+
+
+def _load(server: Server, model: str) -> None:
+    progress = Progress(f"Loading {model}")
+    server.start()
+    try:
+        server.wait_until_ready(progress.tick)
+    finally:
+        progress.clear()
+
+
+def _run(drill: Drill) -> list[Outcome]:
+    drill.run_undisturbed()
+    outcomes = [drill.run_with_fault(signal.SIGSTOP, drill.info.ranks - 1)]
+    if not outcomes[0].errors:
+        outcomes.append(drill.run_with_fault(signal.SIGKILL, 0))
+    return outcomes
+
+
+def _row(outcome: Outcome) -> tuple[str, ...]:
+    if outcome.errors:
+        text = f"FAILED in {len(outcome.errors)} of {outcome.streams}"
+    elif outcome.differing:
+        text = f"DIFFERENT in {outcome.differing} of {outcome.streams}"
+    else:
+        text = f"identical in {outcome.streams} of {outcome.streams}"
+    fault = f"rank {outcome.rank} {_FAULTS[outcome.signal]} ({outcome.signal.name})"
+    pause = "-" if outcome.errors else f"{outcome.pause_s:.2f} s"
+    return fault, f"{outcome.noticed_s:.2f} s", pause, outcome.action, text
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
