@@ -17,7 +17,7 @@ class Progress(NamedTuple):
     answered: int = 0
     """The last one that it answered. On CUDA, the device has completed that one."""
     layer: int = 0
-    """The layer that the device is in, counted from 1. It is 0 outside the layers, and within a CUDA graph."""
+    """The layer that the device is in, counted from 1. 0 outside the layers and in a CUDA graph."""
     entered: int = 0
     left: int = 0
     """How many collectives it has entered, and left."""

@@ -182,7 +182,7 @@ class Ranked(Struct, array_like=True, gc=False):
 
 class Stepped(Struct, tag=True, omit_defaults=True):
     digest: int
-    """Of the rank's collectives and tokens. Only rank 0 fills in the fields below."""
+    """Of the rank's collectives and tokens. Only `Settings.reporting_rank` fills in the fields below."""
     tokens: list[int] = []
     logprobs: dict[int, Ranked] = {}
     """By index in `tokens`."""

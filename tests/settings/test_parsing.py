@@ -38,10 +38,10 @@ def test_keys_of_vllm_repositories_are_honoured_or_get_one_log_line(caplog):
     }
     honoured |= {"max_lora_rank": 8, "disable_log_stats": True, "disable_sliding_window": True}
     honoured |= {"load_format": "dummy", "quantization": "awq", "max_logprobs": 5}
-    idle = {"disable_log_requests": "true", "pipeline_parallel_size": 1, "trust_remote_code": True}
+    honoured |= {"pipeline_parallel_size": 2, "distributed_executor_backend": "ray"}
+    idle = {"disable_log_requests": "true", "trust_remote_code": True}
     idle |= {
         "enable_chunked_prefill": "false",
-        "distributed_executor_backend": "mp",
         "kv_cache_dtype": "auto",
     }
     idle |= {"swap_space": 4, "served_model_name": ["x"], "max_cpu_loras": 8}
@@ -52,7 +52,7 @@ def test_keys_of_vllm_repositories_are_honoured_or_get_one_log_line(caplog):
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("pipeline_parallel_size", 2), ("kv_cache_dtype", "fp8"), ("rope_scaling", {"factor": 2})],
+    [("data_parallel_size", 2), ("kv_cache_dtype", "fp8"), ("rope_scaling", {"factor": 2})],
 )
 def test_a_key_that_would_change_results_is_refused(key, value):
     with pytest.raises(Unsupported, match=key):

@@ -15,6 +15,7 @@ from bulkhead.engine.stats import State, Stats
 from bulkhead.engine.tally import log_statistics
 from bulkhead.errors import Unavailable
 from bulkhead.settings import Settings
+from bulkhead.supervisor.hosts import Hosts
 from bulkhead.supervisor.ladder import Suspicion
 from bulkhead.supervisor.local import LocalHost
 from bulkhead.supervisor.supervisor import Supervisor
@@ -22,6 +23,14 @@ from bulkhead.supervisor.supervisor import Supervisor
 log = logging.getLogger("bulkhead")
 _CLOSE_TIMEOUT_S = 40.0
 """More than the supervisor takes to give up on a rank that will not die."""
+
+
+def _hosts(settings: Settings) -> Hosts:
+    if settings.distributed_executor_backend == "ray":
+        from bulkhead.supervisor.cluster import RayHosts
+
+        return RayHosts(settings)
+    return LocalHost(settings)
 
 
 class Life:
@@ -58,13 +67,19 @@ class Life:
             self._thread.join(_CLOSE_TIMEOUT_S)
 
     def _run(self) -> None:
-        with contextlib.closing(self._loop):
+        try:
             self._loop.run_until_complete(self._live())
+        except Exception as error:
+            if self.ready.done():
+                raise
+            self.ready.set_exception(error)
+        finally:
+            self._loop.close()
         if self._failure and self._on_failure:
             self._on_failure(self._failure)
 
     async def _live(self) -> None:
-        self._supervisor = Supervisor(self._settings, self._name, LocalHost(self._settings), self)
+        self._supervisor = Supervisor(self._settings, self._name, _hosts(self._settings), self)
         loading = asyncio.create_task(self._load())
         ending = asyncio.create_task(self._ending.wait())
         tasks: list[asyncio.Task[Any]] = [loading, ending]

@@ -52,7 +52,9 @@ class AdapterSlots:
     def load(self, slot: int, modules: list[AdapterModule]) -> None:
         ranks = [0] * len(self._targets)
         for module in modules:
-            target = self._targets[module.name.removeprefix(self._prefix)]
+            target = self._targets.get(module.name.removeprefix(self._prefix))
+            if target is None:  # It belongs to another stage.
+                continue
             a, b, columns = _tensor(module.a), _tensor(module.b), target.piece.columns
             mine = torch.cat([b[rows.start : rows.stop] for rows in target.piece.rows])
             target.down[slot, : len(a)] = a[:, columns.start : columns.stop]

@@ -12,12 +12,14 @@ from bulkhead.models.description import Description, Experts, Projection
 from bulkhead.models.parallel import Share, scaled
 from bulkhead.models.placement import Placement, Sourced
 from bulkhead.models.quantization import layouts
+from bulkhead.models.stages import layers_of
 from bulkhead.models.weights import LayerWeights, Linear, Mixture, Mlp, Product, Slice, Table, Tick, Weights
 from bulkhead.settings import Settings
 from bulkhead_kernels.interface import Kernels
 from bulkhead_kernels.operands import PLAIN_DTYPES, Allocate, Encoding, KVCache, Norm
 
 _ENCODINGS = {dtype: cast(Encoding, name) for name, dtype in PLAIN_DTYPES.items()}
+_QUANTIZED = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
 
 
 def _slices(scope: str, projection: Projection, rows: Sequence[range], columns: range) -> list[Slice]:
@@ -51,7 +53,7 @@ class Blueprint:
     ) -> None:
         description.check_ranks(share.ranks)
         self.description, self.settings, self.share, self.kernels = description, settings, share, kernels
-        self.layers = range(len(description.layers))
+        self.layers = layers_of(description, share.stage, share.stages)
         self.heads, self.kv_heads = share.heads(description.heads, description.kv_heads)
         # On the CPU arithmetic is float32 whatever is stored; elsewhere everything has the kernels' type.
         self._widens = kernels.device.type == "cpu" and kernels.dtype == torch.float32
@@ -71,8 +73,14 @@ class Blueprint:
         self.generates = description.tied or not base_model
         """False for a base model with no head, which can only embed."""
 
-    def _holds(self, module: str) -> bool:
-        return any(f"{module}.{kind}" in self._checkpoint for kind in ("weight", "qweight", "weight_packed"))
+    def _stored_name(self, module: str) -> str:
+        if module != self.description.names.head:
+            return self._prefix + module
+        # The head stands beside the base model, wherever that is.
+        return self._prefix.removesuffix("model.") + module if self._prefix.endswith(".model.") else module
+
+    def _holds(self, module: str, kinds: Sequence[str] = ("weight", *_QUANTIZED)) -> bool:
+        return any(f"{self._stored_name(module)}.{kind}" in self._checkpoint for kind in kinds)
 
     def _encoding_for(self, stored: torch.dtype) -> Encoding:
         if not self._widens:
@@ -84,22 +92,28 @@ class Blueprint:
     def lay_out(self, allocate: Allocate) -> Weights:
         """Check the checkpoint against the description and place every weight, touching none."""
         model, names = self.description, self.description.names
-        place = Placement(model, self._checkpoint, self._prefix, self.kernels, allocate, self._encoding_for)
         hidden, narrow = model.hidden_size, model.output_size
+        # Other stages' weights are checked too, but take no memory and are never read.
+        here, elsewhere = (
+            Placement(model, self._checkpoint, self._stored_name, self.kernels, where, self._encoding_for)
+            for where in (allocate, lambda shape, dtype: torch.empty(shape, dtype=dtype, device="meta"))
+        )
+        entry, exit = (elsewhere if self.share.stage else here), (here if self.share.last else elsewhere)
 
-        def replicated(module: str | None, outputs: int, inputs: int) -> Linear | None:
+        def replicated(place: Placement, module: str | None, outputs: int, inputs: int) -> Linear | None:
             return place.linear([place.source(_whole(module, outputs, inputs))]) if module else None
 
-        tokens, head = self._vocabulary(place)
+        tokens, head = self._vocabulary(entry, exit)
+        layers = [self._layer(here if i in self.layers else elsewhere, i) for i in range(len(model.layers))]
         weights = Weights(
             tokens=tokens,
-            positions=self._positions(place),
-            project_in=replicated(names.project_in, hidden, narrow),
-            layers=tuple(self._layer(place, index) for index in self.layers),
-            final_norm=place.norm(names.final_norm, hidden) if names.final_norm else None,
-            project_out=replicated(names.project_out, narrow, hidden),
+            positions=self._positions(entry),
+            project_in=replicated(entry, names.project_in, hidden, narrow),
+            layers=tuple(layers[index] for index in self.layers),
+            final_norm=exit.norm(names.final_norm, hidden) if names.final_norm else None,
+            project_out=replicated(exit, names.project_out, narrow, hidden),
             head=head,
-            loads=place.loads,
+            loads=here.loads,
         )
         self._checkpoint.refuse_surplus(
             f"{names.unused}|{layouts.UNUSED}" if model.stored_scheme else names.unused
@@ -118,23 +132,21 @@ class Blueprint:
         sizes = (blocks, self.settings.block_size, len(self.kv_heads), self.description.head_size)
         return [self.kernels.kv_cache(*sizes, self.kv_dtype, allocate) for _ in self.layers]
 
-    def _vocabulary(self, place: Placement) -> tuple[Table, Linear | None]:
+    def _vocabulary(self, entry: Placement, exit: Placement) -> tuple[Table, Linear | None]:
         model, names = self.description, self.description.names
         rows = self.share.of(model.vocab_size)
 
         def share_of(module: str) -> Slice:
             return Slice(module, (model.vocab_size, model.output_size), (rows,), range(model.output_size))
 
-        has_table, has_head = self._holds(self._prefix + names.tokens), self._holds(names.head)
+        has_table, has_head = self._holds(names.tokens), self._holds(names.head)
         # A quantizer that takes in a tied head unties it.
-        quantized_head = has_head and (
-            f"{names.head}.weight" not in self._checkpoint or f"{names.head}.weight_scale" in self._checkpoint
-        )
-        if not model.tied or quantized_head:
-            table = Table(place.stack([[place.source(share_of(names.tokens))]]), rows.start)
+        if not model.tied or self._holds(names.head, _QUANTIZED):
+            table = Table(entry.stack([[entry.source(share_of(names.tokens))]]), rows.start)
             if not self.generates:
                 return table, None
-            return table, place.linear([place.source(share_of(names.head), model.load_scheme)])
+            return table, exit.linear([exit.source(share_of(names.head), model.load_scheme)])
+        place = exit if self.share.last else entry
         piece = share_of(names.head if has_head and not has_table else names.tokens)
         if has_table and has_head:
             place.expect_copy(piece, names.head)

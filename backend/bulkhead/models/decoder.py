@@ -54,9 +54,12 @@ class Decoder:
         self._grown: dict[str, Tensor] = {}
 
     def forward(self, tokens: Tensor, batch: Batch, slots: Tensor | None) -> Tensor:
-        """The final hidden state of each token, in a buffer that the next call overwrites."""
+        """Each token's hidden state after this stage, in a buffer that the next call overwrites."""
         residual = _rows(self._residual, len(tokens), self._model.hidden_size)
-        self._embed(residual, tokens, batch)
+        if self._share.stage:
+            self._peers.receive(residual)
+        else:
+            self._embed(residual, tokens, batch)
         change = None
         for layer, cache, rope in zip(self._weights.layers, self._caches, self._ropes, strict=True):
             self._peers.enter_layer(layer.index)
@@ -65,25 +68,25 @@ class Decoder:
             change = self._leave(residual, change, layer.attention_out_norm, layer.attention_norm)
             x = self._enter(residual, change, layer.mlp_norm)
             change = self._leave(residual, self._feed(x, layer, slots), layer.down_norm, layer.mlp_norm)
-        return self._finish(residual, change)
+        if self._share.last:
+            return self._finish(residual, change)
+        if change is not None:
+            self._kernels.add(residual, change)
+        self._peers.send(residual)
+        return residual
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 [rows, vocabulary], equal on all ranks, in a buffer that the next call overwrites."""
         model, head, rows = self._model, self._weights.head, len(hidden)
-        logits = self._scratch("logits", rows, model.vocab_size, torch.float32)
+        logits = self._scratch("logits", rows, model.vocab_size)
         if head is None:
             # Logits that are not finite fail their own request, where an exception would end the rank.
             return logits.fill_(torch.nan)
-        mine = logits if self._share.ranks == 1 else self._scratch("share", rows, head.outputs, torch.float32)
-        raw = mine if hidden.dtype == mine.dtype else self._scratch("raw", rows, head.outputs, hidden.dtype)
+        mine = logits if self._share.ranks == 1 else self._scratch("share", rows, head.outputs)
         (product,) = head.products
         if product.order is not None:
             hidden = hidden[:, product.order.long()]
-        self._kernels.linear(raw, hidden, product.matrix)
-        if raw is not mine:
-            mine.copy_(raw)
-        if model.logit_scale != 1:
-            mine.mul_(model.logit_scale)
+        self._kernels.linear(mine, hidden, product.matrix)
         if model.logit_cap:
             mine.div_(model.logit_cap).tanh_().mul_(model.logit_cap)
         if mine is not logits:
@@ -95,10 +98,10 @@ class Decoder:
             raise InvalidArgument("this model takes no adapters; set enable_lora to true")
         self._adapters.load(slot, modules)
 
-    def _scratch(self, purpose: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+    def _scratch(self, purpose: str, rows: int, width: int) -> Tensor:
         if purpose not in self._grown or len(self._grown[purpose]) < rows:
             self._grown.pop(purpose, None)
-            self._grown[purpose] = torch.empty(rows, width, dtype=dtype, device=self._kernels.device)
+            self._grown[purpose] = torch.empty(rows, width, dtype=torch.float32, device=self._kernels.device)
         return self._grown[purpose][:rows]
 
     def _embed(self, residual: Tensor, tokens: Tensor, batch: Batch) -> None:

@@ -13,6 +13,12 @@ class Peers(Protocol):
     def all_gather(self, out: Tensor, part: Tensor, widths: list[int]) -> None:
         """Set the ranks' float32 columns side by side. Not called with one rank, nor in a recording."""
 
+    def send(self, x: Tensor) -> None:
+        """Pass contiguous [tokens, hidden] `x` on to the next stage."""
+
+    def receive(self, x: Tensor) -> None:
+        """Fill `x` with what the stage before has sent."""
+
     def enter_layer(self, index: int) -> None: ...
 
 
@@ -30,6 +36,13 @@ def scaled(span: range, factor: int, offset: int = 0) -> range:
 class Share:
     rank: int
     ranks: int
+    """Both within the stage."""
+    stage: int = 0
+    stages: int = 1
+
+    @property
+    def last(self) -> bool:
+        return self.stage == self.stages - 1
 
     def of(self, size: int) -> range:
         """This rank's part of `size`, cut where tiles and quantization groups are likely to end."""

@@ -63,11 +63,11 @@ def check(config: Mapping[str, Any]) -> None:
 
 def place(settings: Settings, config: Mapping[str, Any], kind: str, device_id: int) -> Settings:
     """The settings for this instance. Only KIND_GPU and GPU_DEVICE_IDS take the choice from `model.json`."""
-    ranks = settings.tensor_parallel_size
+    ranks = settings.ranks
     if kind == "GPU":
         if ranks > 1:
             raise InvalidArgument(
-                f"KIND_GPU gives an instance one GPU, and tensor_parallel_size is {ranks}; "
+                f"KIND_GPU gives an instance one GPU, and this model has {ranks} ranks; "
                 "use KIND_MODEL in config.pbtxt"
             )
         return settings if settings.device == "cpu" else structs.replace(settings, device=f"cuda:{device_id}")

@@ -42,9 +42,7 @@ _EDIT_CONFIG = "edit config.json in a local copy of the model"
 _MORE_INSTANCES = "raise the count of the instance group in config.pbtxt"
 # The values with which each does what Bulkhead does anyway, and advice for any other.
 REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
-    "pipeline_parallel_size": (("1",), "use tensor_parallel_size"),
-    "distributed_executor_backend": (("mp", "uni"), "remove it to run all ranks on this host"),
-    "worker_use_ray": ((), "remove it to run all ranks on this host"),
+    "worker_use_ray": ((), "set distributed_executor_backend to ray"),
     "data_parallel_size": (("1",), _MORE_INSTANCES),
     "decode_context_parallel_size": (("1",), "use tensor_parallel_size"),
     "kv_cache_dtype": (("auto",), "the KV cache follows dtype"),

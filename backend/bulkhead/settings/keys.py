@@ -124,6 +124,8 @@ HONOURED: dict[str, tuple[Reader, str]] = {
     "seed": (integer(-INT64_MAX - 1, INT64_MAX), "seeds the requests that bring no seed"),
     "device": (_device, "auto, cpu, cuda, or cuda:N for the first GPU to use"),
     "tensor_parallel_size": (integer(1, 64), "number of ranks that share each layer"),
+    "pipeline_parallel_size": (integer(1, 64), "number of stages, each with a part of the layers"),
+    "distributed_executor_backend": (one_of("mp", "ray", uni="mp"), "mp for this host, or ray for a cluster"),
     "threads": (integer(1, 4096), "CPU threads of each rank"),
     "gpu_memory_utilization": (number(0, 1, above=True), "share of each GPU's memory that the model may use"),
     "enforce_eager": (boolean, "do not use CUDA graphs"),

@@ -25,6 +25,8 @@ class Settings(Struct, frozen=True, kw_only=True):
 
     device: str = "auto"
     tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    distributed_executor_backend: Literal["mp", "ray"] = "mp"
     threads: int | None = None
     gpu_memory_utilization: float = 0.9
     enforce_eager: bool = False
@@ -55,3 +57,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_restarts: int = 3
     standby: bool = True
     incident_dir: str | None = None
+
+    @property
+    def ranks(self) -> int:
+        """They are numbered stage by stage."""
+        return self.pipeline_parallel_size * self.tensor_parallel_size
+
+    @property
+    def reporting_rank(self) -> int:
+        """The first of the last stage."""
+        return self.ranks - self.tensor_parallel_size

@@ -37,20 +37,26 @@ def _only_least(ranks: Sequence[int], measure: Callable[[int], Any]) -> int | No
     return behind[0] if len(behind) == 1 else None
 
 
-def culprit(sightings: Sequence[Sighting], sent: int) -> int | None:
+def culprit(sightings: Sequence[Sighting], sent: int, team: int) -> int | None:
     """The rank that the others wait for, or None where the evidence ties.
 
-    `sent` is the number of the last command sent.
+    `sent` is the number of the last command sent, and `team` the number of ranks in a stage.
     """
     ranks = range(len(sightings))
     boards = [sighting.progress for sighting in sightings]
+
+    def advance(rank: int) -> tuple[int, ...]:
+        # On CUDA every host has launched its collectives, and only the devices' layers differ.
+        board = boards[rank]
+        return board.answered, rank // team, board.begun, board.entered + board.left, board.layer
+
     for condition in ("unreachable", "exited", "stopped"):
         if found := [rank for rank in ranks if sightings[rank].condition == condition]:
-            return _only_least(found, lambda rank: boards[rank].entered + boards[rank].left)
+            return _only_least(found, advance)
     if busy := [rank for rank in ranks if boards[rank].answered < sent and not boards[rank].waiting]:
-        # On CUDA every host has launched its collectives and only the devices' layers differ.
-        return _only_least(
-            busy, lambda r: (boards[r].answered, boards[r].begun, boards[r].entered, boards[r].layer)
-        )
+        return _only_least(busy, advance)
     # Each rank waits in a collective or has finished. One may have left out what the others wait in.
-    return _only_least(ranks, lambda rank: boards[rank].entered)
+    furthest = [max(board.entered for board in boards[first : first + team]) for first in ranks[::team]]
+    behind = [rank for rank in ranks if boards[rank].entered < furthest[rank // team]]
+    suspects = behind or [rank for rank in ranks if not boards[rank].waiting]
+    return suspects[0] if len(suspects) == 1 else None

@@ -32,7 +32,7 @@ class Fleet:
         self.loaded: Loaded | None = None
 
     async def spawn(self) -> Group:
-        group = Group(next(self._epochs), await self._hosts.start())
+        group = Group(next(self._epochs), await self._hosts.start(), self._settings.tensor_parallel_size)
         self._groups.append(group)
         await group.connect()
         return group

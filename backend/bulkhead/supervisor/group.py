@@ -51,8 +51,9 @@ class _Line(asyncio.Protocol):
 
 
 class Group:
-    def __init__(self, epoch: int, processes: list[RankProcess]) -> None:
-        self.epoch, self.processes = epoch, processes
+    def __init__(self, epoch: int, processes: list[RankProcess], team: int) -> None:
+        """Each `team` of consecutive ranks is a stage, and must agree."""
+        self.epoch, self.processes, self.team = epoch, processes, team
         self.sent = 0
         self.pending: deque[Pending] = deque()
         self.fault: Fault | None = None
@@ -117,7 +118,8 @@ class Group:
 
     def _commit(self, due: Pending) -> None:
         answers = [due.answers[rank] for rank in range(len(self.processes))]
-        if len({answer.digest for answer in answers if isinstance(answer, Stepped)}) > 1:
+        digests = [answer.digest for answer in answers if isinstance(answer, Stepped)]
+        if any(digest != digests[rank - rank % self.team] for rank, digest in enumerate(digests)):
             return self.fail(Fault("disagreement", "the ranks differ in their collectives or their tokens"))
         self.pending.popleft()
         due.on_answers(answers)

@@ -29,7 +29,7 @@ def _work(group: Group) -> Work | None:
 
 
 def _verdict(fault: Fault, group: Group, sightings: list[Sighting]) -> tuple[Cause, int | None, str]:
-    blamed = culprit(sightings, group.sent)
+    blamed = culprit(sightings, group.sent, group.team)
     if fault.cause in ("exception", "device"):
         return fault.cause, fault.rank, f"raised {fault.detail}" if fault.failure else fault.detail
     if any(sighting.condition == "unreachable" for sighting in sightings):

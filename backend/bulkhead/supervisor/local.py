@@ -123,13 +123,18 @@ class LocalRank(RankProcess):
         # A stopped rank takes the first signal as it wakes, so the stack shows where it stood.
         self._process.send_signal(signal.SIGUSR1)
         self._process.send_signal(signal.SIGCONT)
-        collectives = []
+        loop, heard, collectives = asyncio.get_running_loop(), False, []
+        deadline = loop.time() + timeout_s
         with contextlib.suppress(OSError, ValueError):
-            async with asyncio.timeout(timeout_s):
+            async with asyncio.timeout_at(deadline):
                 self._witness.send(b"?")
-                collectives = json.loads(await asyncio.get_running_loop().sock_recv(self._witness, 1 << 16))
+                collectives = json.loads(await loop.sock_recv(self._witness, 1 << 16))
+                heard = True
                 while b"Current thread" not in os.pread(self._stacks, _STACK_BYTES, 0):
                     await asyncio.sleep(_POLL_S)
+        # A dying rank closes its sockets a moment before its exit status is there.
+        while not heard and self._process.poll() is None and loop.time() < deadline:
+            await asyncio.sleep(_POLL_S)
         stack = os.pread(self._stacks, _STACK_BYTES, 0).decode(errors="replace")
         return Testimony(stack or None, collectives)
 
@@ -153,7 +158,7 @@ def release(held: dict[int, list[int]]) -> None:
 
 class LocalHost(Hosts):
     def __init__(self, settings: Settings) -> None:
-        self._ranks, self._worker_cls = settings.tensor_parallel_size, settings.worker_cls
+        self._ranks, self._worker_cls = settings.ranks, settings.worker_cls
         self._held: dict[int, list[int]] = {}
 
     async def start(self) -> list[RankProcess]:

@@ -120,7 +120,7 @@ class Supervisor:
             now = clock()
             self._pace.note(len(step.tokens), now - max(sent, self._last_answer))
             self._last_answer = now
-            on_commit(answers[0])
+            on_commit(answers[self._settings.reporting_rank])
 
         self._active.send(step, self._pace.allowance_s(step), answered)
 

@@ -129,7 +129,7 @@ class Loader:
             raise Unavailable(
                 f"too little memory: a KV cache of {least * settings.block_size:,} tokens takes "
                 f"{show_bytes(least * block_bytes)} on each rank, and "
-                f"{show_bytes(max(most, 0) * block_bytes)} is left beside the weights; {remedy}, or lower {key}"
+                f"{show_bytes(max(most, 0) * block_bytes)} is left; {remedy}, or lower {key}"
             )
         blocks = settings.num_kv_blocks or max(least, min(usual, longest * settings.max_num_seqs))
         if blocks < longest:

@@ -60,10 +60,10 @@ def main() -> None:
     from bulkhead.worker.serving import Channel, serve
     from bulkhead.worker.witness import start_witness
 
-    start_witness(socket.socket(fileno=birth.witness))
     board = Board(birth.board)
     worker_class = _worker_class(birth.worker_cls or "bulkhead.worker.worker.Worker")
     worker = worker_class(birth.place, board, socket.socket(fileno=birth.lifeline))
+    start_witness(socket.socket(fileno=birth.witness), worker.recent_collectives)
     serve(worker, Channel(socket.socket(fileno=birth.channel)), board)
 
 

@@ -41,6 +41,8 @@ class Runner:
         self._device, self._kernels = collectives.device, collectives.kernels
         self._settings = settings = self._device.settings
         self._scratch = settings.max_num_seqs
+        past_reporter = self._device.place.rank - settings.reporting_rank
+        self._samples, self._reports = past_reporter >= 0, past_reporter == 0
         rows = self._scratch + 1
 
         zeros = partial(torch.zeros, dtype=torch.int32, device=self._device.torch_device)
@@ -69,11 +71,11 @@ class Runner:
             for size in reversed(graph_sizes):
                 self._rehearse([1] * size, adapted)
                 self._record(size, adapted)
-        if not self._kernels.replays_any_batch:
-            # Scoring and guesses give the output layer more rows than there are sequences.
-            for counts in batches:
-                rows = min(sum(counts), _SCORED_ROWS)
-                self.decoder.logits(self._hidden_states(scratch_step(self._scratch, counts))[:rows])
+        # Scoring and guesses give the output layer more rows than there are sequences.
+        for counts in [] if self._kernels.replays_any_batch else batches:
+            hidden = self._hidden_states(scratch_step(self._scratch, counts))
+            if self._samples:
+                self.decoder.logits(hidden[: min(sum(counts), _SCORED_ROWS)])
         self._graph_sizes = [size for size in graph_sizes if (size, False) in self._recordings]
 
     def _rehearse(self, counts: list[int], adapted: bool) -> None:
@@ -100,6 +102,8 @@ class Runner:
     def run(self, step: Step) -> Callable[[], Stepped]:
         self._admit(step)
         hidden = self._hidden_states(step)
+        if not self._samples:
+            return partial(Stepped, self._collectives.digest)
         scores = [self._scorer.score(hidden, score) for score in step.scores]
         pools = [self._scorer.pool(hidden, pool) for pool in step.pools]
         tokens, logprobs = self._sample(step, hidden)
@@ -108,7 +112,7 @@ class Runner:
         def answer() -> Stepped:
             sampled = [] if tokens is None else tokens.tolist()
             digest = zlib.crc32(array("i", sampled), collectives)
-            if self._device.place.rank:
+            if not self._reports:
                 return Stepped(digest)
             return Stepped(
                 digest, sampled, logprobs(), [read() for read in scores], [p.tolist() for p in pools]

@@ -3,6 +3,7 @@
 import json
 import socket
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,9 +22,11 @@ def _last_collectives() -> list[dict[str, Any]]:
     return [{field: entry.get(field) for field in _FIELDS} for entry in entries[-_KEPT:]]
 
 
-def start_witness(line: socket.socket) -> None:
+def start_witness(line: socket.socket, fallback: Callable[[], list[dict[str, Any]]]) -> None:
+    """`fallback` serves when torch has carried no collective."""
+
     def testify() -> None:
         while line.recv(1):
-            line.send(json.dumps(_last_collectives()).encode())
+            line.send(json.dumps(_last_collectives() or fallback()).encode())
 
     threading.Thread(target=testify, name="witness", daemon=True).start()

@@ -2,7 +2,7 @@
 
 import socket
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,7 @@ from bulkhead.messages import (
 from bulkhead.models import families
 from bulkhead.models.blueprint import Blueprint
 from bulkhead.models.parallel import Share
+from bulkhead.models.stages import check_stages
 from bulkhead.worker.collectives.peers import Collectives
 from bulkhead.worker.collectives.rendezvous import Rendezvous, listen
 from bulkhead.worker.devices import open_device
@@ -72,7 +73,8 @@ class Worker:
         self.settings = settings = command.settings
         self._folder = to_path(command.folder)
         self._description = families.describe(self._folder, settings)
-        self._description.check_ranks(self.place.ranks)
+        self._description.check_ranks(settings.tensor_parallel_size)
+        check_stages(self._description, settings.pipeline_parallel_size)
         facts = self._description.facts()
         if (settings.max_model_len or 0) > facts.max_model_len:
             raise InvalidArgument(
@@ -88,7 +90,8 @@ class Worker:
         rendezvous = Rendezvous(self.place, command.rendezvous, self._listener, self.settings, self.board)
         kernels = self.device.kernels(self._description.dtype)
         self.collectives = Collectives(rendezvous, self.device, kernels, self.board)
-        share = Share(self.place.rank, self.place.ranks)
+        stage, index = divmod(self.place.rank, self.settings.tensor_parallel_size)
+        share = Share(index, self.settings.tensor_parallel_size, stage, self.settings.pipeline_parallel_size)
         blueprint = Blueprint(self._description, self._folder, self.settings, share, kernels)
         facts = self._description.facts()
         loader = Loader(blueprint, facts, self.collectives, self._lifeline, self._step_tokens, command)
@@ -99,6 +102,9 @@ class Worker:
     def step(self, step: Step) -> Callable[[], Stepped]:
         """Start a step. The result gives the answer once the device is done."""
         return self.runner.run(step)
+
+    def recent_collectives(self) -> list[dict[str, Any]]:
+        return self.collectives.recent() if hasattr(self, "collectives") else []
 
     def spoils_memory(self, error: Exception) -> bool:
         return self._device is not None and self._device.spoils_memory(error)

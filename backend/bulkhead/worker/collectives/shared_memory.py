@@ -45,17 +45,17 @@ def _open(path: str, token: str, size: int) -> mmap.mmap | None:
 
 class SharedMemoryTransport(Transport):
     @classmethod
-    def join(cls, rendezvous: Rendezvous, timeout_s: float) -> "SharedMemoryTransport | None":
-        """None unless every rank can open rank 0's memory."""
-        place, offer = rendezvous.place, None
-        if place.rank == 0:
+    def join(cls, rendezvous: Rendezvous, team: int, timeout_s: float) -> "SharedMemoryTransport | None":
+        """None unless every rank can open the memory of the first rank of its stage."""
+        index, offer = rendezvous.place.rank % team, None
+        if index == 0:
             descriptor, token = os.memfd_create("bulkhead-collectives"), secrets.token_hex(16)
             os.write(descriptor, token.encode())
-            os.ftruncate(descriptor, _size(place.ranks))
+            os.ftruncate(descriptor, _size(team))
             offer = (f"/proc/{os.getpid()}/fd/{descriptor}", token)
-        offer = rendezvous.gather(offer)[0]
-        memory = offer and _open(*offer, _size(place.ranks))
-        transport = cls(memory, place.rank, place.ranks, timeout_s) if memory else None
+        offer = rendezvous.gather(offer)[rendezvous.place.rank - index]
+        memory = offer and _open(*offer, _size(team))
+        transport = cls(memory, index, team, timeout_s) if memory else None
         return transport if all(rendezvous.gather(transport is not None)) else None
 
     def __init__(self, memory: mmap.mmap, rank: int, ranks: int, timeout_s: float) -> None:
@@ -87,12 +87,12 @@ class SharedMemoryTransport(Transport):
             _post(semaphore)
         for peer, semaphore in self._incoming:
             if _try_wait(semaphore):
-                self._wait(semaphore, peer)
+                self._wait(semaphore)
             if tags[peer] != tag:
-                raise CollectiveError(f"rank {peer} is in another collective than rank {self._rank}")
+                raise CollectiveError("a peer is in another collective")
         return slots
 
-    def _wait(self, semaphore: ctypes.c_void_p, peer: int) -> None:
+    def _wait(self, semaphore: ctypes.c_void_p) -> None:
         until = time.perf_counter() + _SPIN_S
         while _try_wait(semaphore):
             os.sched_yield()
@@ -106,7 +106,7 @@ class SharedMemoryTransport(Transport):
             deadline = (ctypes.c_long * 2)(*divmod(time.time_ns() + int(nap * 1e9), 10**9))
             if not _libc.sem_timedwait(semaphore, deadline):
                 return
-        raise CollectiveError(f"timed out after {self._timeout_s:g} s of waiting for rank {peer}")
+        raise CollectiveError(f"timed out after {self._timeout_s:g} s of waiting for a peer")
 
     def reducer(self, x: Tensor) -> Callable[[int], None]:
         width, flat = x.shape[1], x.view(-1).numpy()

@@ -1,8 +1,10 @@
 """What carries a collective, and the carrier that torch supplies: NCCL on GPUs, gloo on the CPU."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -15,7 +17,17 @@ class CollectiveError(RuntimeError):
     """A collective timed out, lost a peer, or met a peer that was in another one."""
 
 
+@contextmanager
+def _as_collective_error() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise CollectiveError(str(error)) from error
+
+
 class Transport(ABC):
+    """Joins the ranks of one stage."""
+
     @abstractmethod
     def reducer(self, x: Tensor) -> Callable[[int], None]:
         """An action that sums so many of `x`'s rows over the ranks, in place."""
@@ -29,50 +41,67 @@ class Transport(ABC):
 
 
 class TorchTransport(Transport):
+    """It also passes hidden states from each rank to its counterpart in the next stage."""
+
     def __init__(self, rendezvous: Rendezvous, device: Device, timeout_s: float) -> None:
-        self._ranks = rendezvous.place.ranks
-        self._ordered = device.backend == "gloo" and self._ranks > 2
+        place, timeout = rendezvous.place, timedelta(seconds=timeout_s)
+        self._rank, self._team = place.rank, device.settings.tensor_parallel_size
+        self._gloo = device.backend == "gloo"
+        self._sending: Any = None
+        rendezvous.gather(0)
         distributed.init_process_group(
             device.backend,
             store=rendezvous.store,
-            rank=rendezvous.place.rank,
-            world_size=self._ranks,
-            timeout=timedelta(seconds=timeout_s),
-            device_id=device.torch_device if device.backend == "nccl" else None,
+            rank=place.rank,
+            world_size=place.ranks,
+            timeout=timeout,
+            device_id=None if self._gloo else device.torch_device,
         )
-        assert distributed.group.WORLD is not None
-        self._group = distributed.group.WORLD
+        self._world: Any = distributed.group.WORLD
+        self._stage = self._world
+        if 1 < self._team < place.ranks:
+            self._stage, _ = distributed.new_subgroups(self._team, timeout=timeout)
 
-    def _stack(self, part: Tensor) -> Tensor:
-        parts = part.new_empty((self._ranks * len(part), part.shape[1]))
-        self._checked(lambda: distributed.all_gather_into_tensor(parts, part, self._group))
-        return parts.view(self._ranks, *part.shape)
-
-    @staticmethod
-    def _checked(collective: Callable[[], object]) -> None:
-        try:
-            collective()
-        except RuntimeError as error:
-            raise CollectiveError(str(error)) from error
+    def _all_parts(self, part: Tensor) -> list[Tensor]:
+        parts = list(part.new_empty((self._team, *part.shape)))
+        with _as_collective_error():
+            distributed.all_gather(parts, part, self._stage)
+        return parts
 
     def reducer(self, x: Tensor) -> Callable[[int], None]:
         def reduce(tokens: int) -> None:
-            self._checked(lambda: distributed.all_reduce(x[:tokens], group=self._group))
+            with _as_collective_error():
+                distributed.all_reduce(x[:tokens], group=self._stage)
 
         def reduce_in_order(tokens: int) -> None:
             # Gloo's order of summing depends on the message's size, and so on the batch. With two
             # terms the order does not matter.
-            first, second, *others = self._stack(x[:tokens])
+            first, second, *others = self._all_parts(x[:tokens])
             total = torch.add(first, second, out=x[:tokens])
             for other in others:
                 total += other
 
-        return reduce_in_order if self._ordered else reduce
+        return reduce_in_order if self._gloo and self._team > 2 else reduce
 
     def gather(self, out: Tensor, part: Tensor, widths: list[int]) -> None:
         padded = torch.nn.functional.pad(part, (0, max(widths) - part.shape[1])).contiguous()
-        for columns, theirs in zip(out.split(widths, 1), self._stack(padded), strict=True):
+        for columns, theirs in zip(out.split(widths, 1), self._all_parts(padded), strict=True):
             columns.copy_(theirs[:, : columns.shape[1]])
 
+    def send(self, x: Tensor) -> None:
+        with _as_collective_error():
+            if not self._gloo:
+                distributed.send(x, self._rank + self._team)
+                return
+            # Gloo holds up the host until the next stage takes the data. A copy lets this one go on.
+            if self._sending:
+                self._sending.wait()
+            self._sending = distributed.isend(x.clone(), self._rank + self._team)
+
+    def receive(self, x: Tensor) -> None:
+        with _as_collective_error():
+            distributed.recv(x, self._rank - self._team)
+
     def set_timeout(self, seconds: float) -> None:
-        self._group.set_timeout(timedelta(seconds=seconds))
+        for group in (self._world, self._stage):
+            group.set_timeout(timedelta(seconds=seconds))
