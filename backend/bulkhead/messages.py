@@ -261,6 +261,8 @@ class Birth(Struct, frozen=True):
     place: Place
     parent: int
     worker_cls: str | None
+    gently: bool
+    """Whether other ranks may be serving on the same cores while this one starts."""
     channel: int
     """Commands and answers."""
     lifeline: int

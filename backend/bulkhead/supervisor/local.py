@@ -72,7 +72,7 @@ class LocalRank(RankProcess):
             ours.callback(os.close, self._stacks)
             self._board: Board | None = Board(board)
             inherited = (commands, lifeline, board, self._stacks, witness)
-            birth = msgspec.to_builtins(Birth(place, os.getpid(), worker_cls, *inherited))
+            birth = msgspec.to_builtins(Birth(place, os.getpid(), worker_cls, place.rank in held, *inherited))
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "bulkhead.worker.main", json.dumps(birth)],
                 stdin=subprocess.DEVNULL,

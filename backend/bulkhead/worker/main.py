@@ -10,12 +10,12 @@ import socket
 import sys
 import threading
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import msgspec
 
-from bulkhead.board import Board
+from bulkhead.board import TICKS, Board
 from bulkhead.messages import Birth
 
 _PR_SET_PDEATHSIG = 1
@@ -30,19 +30,19 @@ def _die_with(parent: int) -> None:
         os._exit(1)
 
 
-def _import_gently() -> None:
+def _import(gently: bool) -> None:
     # Niceness belongs to a thread and cannot be taken back without privileges. So a thread of its
     # own does the second or two of importing, during which other ranks may be serving.
-    os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), max(os.nice(0), _IMPORT_NICENESS))
+    if gently:
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), max(os.nice(0), _IMPORT_NICENESS))
     importlib.import_module("bulkhead.worker.serving")
 
 
 def _worker_class(name: str) -> Any:
-    if ":" in name:
-        path, _, attribute = name.rpartition(":")
-        return runpy.run_path(path)[attribute]
-    module, _, attribute = name.rpartition(".")
-    return getattr(importlib.import_module(module), attribute)
+    place, _, attribute = name.rpartition(":")
+    if place.endswith(".py"):
+        return runpy.run_path(place)[attribute]
+    return getattr(importlib.import_module(place), attribute)
 
 
 def main() -> None:
@@ -54,14 +54,18 @@ def main() -> None:
     faulthandler.enable(birth.stacks)
     faulthandler.register(signal.SIGUSR1, birth.stacks)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    board = Board(birth.board)
     with ThreadPoolExecutor(1) as importer:
-        importer.submit(_import_gently).result()
+        importing = importer.submit(_import, birth.gently)
+        # Importing from a slow disk is progress too.
+        while not wait([importing], 0.2).done:
+            board.cells[TICKS] = len(sys.modules)
+        importing.result()
 
     from bulkhead.worker.serving import Channel, serve
     from bulkhead.worker.witness import start_witness
 
-    board = Board(birth.board)
-    worker_class = _worker_class(birth.worker_cls or "bulkhead.worker.worker.Worker")
+    worker_class = _worker_class(birth.worker_cls or "bulkhead.worker.worker:Worker")
     worker = worker_class(birth.place, board, socket.socket(fileno=birth.lifeline))
     start_witness(socket.socket(fileno=birth.witness), worker.recent_collectives)
     serve(worker, Channel(socket.socket(fileno=birth.channel)), board)
