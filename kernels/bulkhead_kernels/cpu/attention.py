@@ -8,8 +8,8 @@ cannot see adds an exact zero to it, so a row's result does not depend on the ro
 import math
 from dataclasses import dataclass
 
-from bulkhead_kernels.cpu.functions import exp, tanh
-from bulkhead_kernels.cpu.native.flow import Span, as_long_as, leave, loop, spans, when
+from bulkhead_kernels.cpu.functions import LOG2_E, exp2, tanh
+from bulkhead_kernels.cpu.native.flow import as_long_as, leave, loop, spans, unrolled, when
 from bulkhead_kernels.cpu.native.launch import Job
 from bulkhead_kernels.cpu.native.memory import CACHE_LINE, Pointer, local
 from bulkhead_kernels.cpu.native.values import (
@@ -25,7 +25,9 @@ from bulkhead_kernels.cpu.native.values import (
 from bulkhead_kernels.cpu.paging import PAGE, Geometry
 from bulkhead_kernels.cpu.product import TILE_ROWS, accumulate
 
-_CHUNK = 128
+_CHUNK = 64
+_UNROLL = 2
+_SPARE_REGISTERS = 4
 _TASK_ROWS = 8 * TILE_ROWS
 _LOWEST = -3e38
 
@@ -47,171 +49,192 @@ def attention(
     sharing: int,
     capped: bool,
 ) -> None:
-    task = job.task(job.tokens * geometry.kv_heads)
-    kv_head, token = task // job.tokens, task % job.tokens
-    longest = max(_TASK_ROWS // sharing, 1)
+    tasks = job.tokens * geometry.kv_heads
+    task = job.task(tasks)
+    token, kv_head = task // geometry.kv_heads, task % geometry.kv_heads
+    longest, reach = max(_TASK_ROWS // sharing, 1), select(window > 0, window - 1, 2**31)
 
     def continues(index: Value) -> Value:
         before = maximum(index - 1, 0)
         adjacent = rows[index].equals(rows[before]) & positions[index].equals(positions[before] + 1)
         return adjacent & (positions[index] % longest).differs(0)
 
+    def context_of(number: Value, tokens: Value | int) -> _Context:
+        index, head = number // geometry.kv_heads, number % geometry.kv_heads
+        oldest, newest = maximum(positions[index] - reach, 0), positions[index] + tokens - 1
+        return _Context(geometry, tables.row(rows[index]), head, oldest, newest)
+
+    def head_of(tensor: Pointer, row: Value) -> Pointer:
+        return tensor.row(token + row // sharing) + (kv_head * sharing + row % sharing) * geometry.head_size
+
     # There is a task for every token, and the first of each run does the work of all.
     with when(continues(token)):
         leave()
-    end = Variable(token + 1)
-    with as_long_as(lambda: (end < job.tokens) & continues(minimum(end, job.tokens - 1))):
-        end.add(1)
+    length = Variable(1)
+    with as_long_as(lambda: continues((token + length) % job.tokens)):
+        length.add(1)
+    successor = select(kv_head < geometry.kv_heads - 1, task + 1, (token + length) * geometry.kv_heads)
+    context, following = context_of(task, length), context_of(minimum(successor, tasks - 1), 1)
+    run = _Run(geometry, keys, values, longest * sharing + TILE_ROWS, reach, soft_cap if capped else None)
 
-    capacity, size = longest * sharing + TILE_ROWS, geometry.head_size
-    run = _Run(
-        geometry=geometry,
-        keys=keys,
-        values=values,
-        table=tables.row(rows[token]),
-        kv_head=kv_head,
-        window=select(window > 0, window, 2**30),
-        soft_cap=soft_cap if capped else None,
-        positions=local(1, capacity, "int64"),
-        queries=local(capacity, geometry.padded),
-        outputs=local(capacity, geometry.padded),
-        peaks=local(1, capacity),
-        masses=local(capacity, target().lanes),
-        scores=local(TILE_ROWS, _CHUNK),
-        decays=local(1, TILE_ROWS),
-    )
-    count = (end - token) * sharing
-
-    def head_of(tensor: Pointer, row: Value) -> Pointer:
-        return tensor.row(token + row // sharing) + (kv_head * sharing + row % sharing) * size
-
-    # A short last tile is filled up with copies of the last row.
-    narrow = sharing % TILE_ROWS
-    filled = select((count % TILE_ROWS).equals(narrow), count, count + TILE_ROWS - 1)
-    for row in loop(0, filled):
+    # A decoding token's heads end in a narrow tile. Any other short tile repeats its last row.
+    count, narrow = length * sharing, sharing % TILE_ROWS
+    for row in loop(0, select((count % TILE_ROWS).equals(narrow), count, count + TILE_ROWS - 1)):
         real = minimum(row, count - 1)
-        run.begin(row, positions[token] + real // sharing, head_of(queries, real), scale)
-    last = positions[end - 1]
-    for chunk in loop(run.oldest(positions[token]) & -_CHUNK, last + 1, _CHUNK):
+        run.begin(row, positions[token] + real // sharing, head_of(queries, real), scale * LOG2_E)
+    for chunk in loop(context.oldest & -_CHUNK, context.newest + 1, _CHUNK):
+        run.find_pages(chunk, context, following)
         for row in loop(0, count, TILE_ROWS):
             with when(count - row > narrow):
-                run.attend(row, TILE_ROWS, chunk, last)
+                run.attend(row, TILE_ROWS, chunk)
             if narrow:
                 with when(count - row <= narrow):
-                    run.attend(row, narrow, chunk, last)
+                    run.attend(row, narrow, chunk)
     for row in loop(0, count):
-        mass = run.masses.row(row).load().sum()
-        for span in spans(size):
-            head_of(out, row).store(span, run.outputs.row(row).load(Span(span.start)) / mass)
+        run.finish(row, head_of(out, row))
 
 
 @dataclass(frozen=True)
-class _Run:
+class _Context:
+    """The positions that a task reads."""
+
     geometry: Geometry
-    keys: Pointer
-    values: Pointer
     table: Pointer
     kv_head: Value
-    window: Value
-    soft_cap: Value | None
-    # One entry for each row of the task:
-    positions: Pointer
-    queries: Pointer
-    outputs: Pointer
-    peaks: Pointer
-    masses: Pointer
-    # One entry for each row of the tile:
-    scores: Pointer
-    decays: Pointer
+    oldest: Value
+    newest: Value
 
-    def oldest(self, position: Value) -> Value:
-        return maximum(position - self.window + 1, 0)
+    def page(self, position: Value) -> Value:
+        """The nearest page inside the context: other entries of the block table may be stale."""
+        nearest = minimum(maximum(position, self.oldest), self.newest)
+        return self.geometry.page(self.table, self.kv_head, nearest)
+
+
+class _Run:
+    """A task's running softmax. Scores are in base 2, and `start` and `stop` count from the chunk's start."""
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        keys: Pointer,
+        values: Pointer,
+        rows: int,
+        reach: Value,
+        soft_cap: Value | None,
+    ) -> None:
+        self._size, self._padded = geometry.head_size, geometry.padded
+        self._keys, self._values, self._reach, self._soft_cap = keys, values, reach, soft_cap
+        self._line = CACHE_LINE // (4 if keys.dtype == "float32" else 2)
+        self._positions, self._peaks = local(1, rows, "int64"), local(1, rows)
+        self._queries, self._outputs = local(rows, self._padded), local(rows, self._padded)
+        self._masses = local(rows, target().lanes)
+        self._scores, self._decays = local(TILE_ROWS, _CHUNK), local(1, TILE_ROWS)
+        self._pages = local(2, _CHUNK // PAGE, "int64")
 
     def begin(self, row: Value, position: Value, query: Pointer, scale: Value) -> None:
-        self.positions[row], self.peaks[row] = position, _LOWEST
-        self.masses.row(row).store(0, 0.0)
-        for span in spans(self.geometry.head_size):
-            self.queries.row(row).store(span.start, query.load(span) * scale)
-            self.outputs.row(row).store(span.start, 0.0)
+        self._positions[row], self._peaks[row] = position, _LOWEST
+        self._masses.row(row).store(0, 0.0)
+        for span in spans(self._size):
+            self._queries.row(row).store(span.start, query.load(span) * scale)
+        for at in loop(0, self._padded, target().lanes):
+            self._outputs.row(row).store(at, 0.0)
 
-    def attend(self, row: Value, height: int, chunk: Value, last: Value) -> None:
-        start = maximum(chunk, self.oldest(self.positions[row]))
-        stop = minimum(chunk + _CHUNK, self.positions[row + height - 1] + 1)
+    def find_pages(self, chunk: Value, context: _Context, following: _Context) -> None:
+        """Look up the chunk's pages and, for each, the one to prefetch, which may be the next task's."""
+        end = (context.newest | (PAGE - 1)) + 1
+        lead = minimum(end - (context.oldest & -PAGE), _CHUNK)
+        for index in loop(0, _CHUNK // PAGE):
+            position = chunk + index * PAGE
+            later = following.page(following.oldest + position + lead - end)
+            self._pages[index] = context.page(position)
+            self._pages.row(1)[index] = select(position + lead < end, context.page(position + lead), later)
+
+    def attend(self, row: Value, height: int, chunk: Value) -> None:
+        start = maximum(self._positions[row] - self._reach - chunk, 0)
+        stop = minimum(self._positions[row + height - 1] + 1 - chunk, _CHUNK)
+        # Only the first tile looks ahead.
+        ahead = self._pages.row(select(row.equals(0), 1, 0))
         with when(start < stop):
-            self._score(row, height, chunk, start, stop)
-            for offset in loop(0, height):
-                self._weigh(row + offset, offset, chunk, start, stop)
-            self._mix(row, height, chunk, start, stop, last)
+            self._score(row, height, start, stop, ahead)
+            self._weigh(row, height, chunk, start & -target().lanes, stop)
+            self._mix(row, height, start, stop, ahead)
 
-    def _page(self, position: Value) -> Value:
-        return self.geometry.page(self.table, self.kv_head, position)
+    def finish(self, row: Value, out: Pointer) -> None:
+        mass = self._masses.row(row).load().sum()
+        for span in spans(self._size):
+            out.store(span, self._outputs.row(row).load(span.start) / mass)
 
-    def _score(self, row: Value, height: int, chunk: Value, start: Value, stop: Value) -> None:
-        lanes, vectors = target().lanes, target().tile_vectors(height)
-        width = max(vectors * lanes, PAGE)
-        for first in loop(start & -(vectors * lanes), stop, vectors * lanes):
-            # Entries of the block table outside the context may be stale, so they are never followed.
-            pages = [self._page(minimum(maximum(first + n, start), stop - 1)) for n in range(0, width, PAGE)]
-            within = first & (PAGE - 1) if vectors * lanes < PAGE else 0
+    def _score(self, row: Value, height: int, start: Value, stop: Value, ahead: Pointer) -> None:
+        lanes = target().lanes
+        width = target().tile_vectors(height, _SPARE_REGISTERS) * lanes
+        for first in loop(start & -width, stop, width):
+            page, within = first >> 4, first & (PAGE - 1) if width < PAGE else 0
             columns = [
-                self.keys + pages[n * lanes // PAGE] + n * lanes % PAGE + within for n in range(vectors)
+                self._keys + self._pages[page + n // PAGE] + n % PAGE + within for n in range(0, width, lanes)
             ]
+            fetches = [self._keys + ahead[page + n // PAGE] for n in range(0, width, PAGE)]
             totals = [[Variable(vector(0.0)) for _ in columns] for _ in range(height)]
-            for element in loop(0, self.geometry.head_size):
-                for page in pages:
-                    (self.values + page + element * PAGE).prefetch()
-                factors = [self.queries.row(row + n)[element] for n in range(height)]
-                accumulate(totals, factors, [column.load(element * PAGE) for column in columns])
+            for elements in unrolled(0, self._size, _UNROLL):
+                for fetch in fetches:
+                    for n in range(0, len(elements) * PAGE, self._line):
+                        (fetch + elements[0] * PAGE + n).prefetch()
+                for element in elements:
+                    factors = [self._queries.row(row + n)[element] for n in range(height)]
+                    accumulate(totals, factors, [column.load(element * PAGE) for column in columns])
             for offset in range(height):
                 for n, total in enumerate(totals[offset]):
-                    self.scores.row(offset).store(first - chunk + n * lanes, total)
+                    self._scores.row(offset).store(first + n * lanes, total)
 
-    def _weigh(self, row: Value, offset: Value, chunk: Value, start: Value, stop: Value) -> None:
-        """Turn a row's scores into weights, relative to its highest score so far."""
-        lanes, scores = target().lanes, self.scores.row(offset)
-        low, high = self.oldest(self.positions[row]) - chunk, self.positions[row] - chunk
-        begin, end = (start - chunk) & -lanes, stop - chunk
-        if self.soft_cap is not None:
-            for at in loop(begin, end, lanes):
-                scores.store(at, tanh(scores.load(at) / self.soft_cap) * self.soft_cap)
-        with when((low > 0) | (high < _CHUNK - 1)):
-            for at in loop(begin, end, lanes):
-                index = lane_numbers() + at
-                scores.store(at, select((index >= low) & (index <= high), scores.load(at), -math.inf))
-        peaks = Variable(vector(self.peaks[row]))
-        for at in loop(begin, end, lanes):
-            peaks.set(maximum(peaks, scores.load(at)))
-        peak = peaks.fold(maximum)
-        decay = exp(self.peaks[row] - peak)
-        mass = Variable(vector(0.0))
-        for at in loop(begin, end, lanes):
-            weights = exp(scores.load(at) - peak)
-            scores.store(at, weights)
-            mass.add(weights)
-        self.masses.row(row).store(0, self.masses.row(row).load() * decay + mass)
-        self.peaks[row], self.decays[offset] = peak, decay
+    def _weigh(self, row: Value, height: int, chunk: Value, start: Value, stop: Value) -> None:
+        """Turn each row's scores into weights, relative to its highest score so far."""
+        lanes = target().lanes
+        for offset in loop(0, height):
+            scores, newest = self._scores.row(offset), self._positions[row + offset] - chunk
+            oldest = maximum(newest - self._reach, 0)
+            if self._soft_cap is not None:
+                cap = self._soft_cap * LOG2_E
+                for at in loop(start, stop, lanes):
+                    scores.store(at, tanh(scores.load(at) / cap) * cap)
+            with when((oldest > 0) | (newest < _CHUNK - 1)):
+                for at in loop(start, stop, lanes):
+                    seen = (lane_numbers() + at >= oldest) & (lane_numbers() + at <= newest)
+                    scores.store(at, select(seen, scores.load(at), -math.inf))
+        # The rows go side by side, since each is a long chain of dependent steps.
+        rows = [self._scores.row(n) for n in range(height)]
+        highest = [Variable(vector(self._peaks[row + n])) for n in range(height)]
+        for at in loop(start, stop, lanes):
+            for scores, items in zip(rows, highest, strict=True):
+                items.set(maximum(items, scores.load(at)))
+        for n, items in enumerate(highest):
+            peak, masses = items.fold(maximum), self._masses.row(row + n)
+            self._peaks[row + n], self._decays[n] = peak, exp2(self._peaks[row + n] - peak)
+            masses.store(0, masses.load() * self._decays[n])
+        for at in loop(start, stop, lanes):
+            for n, scores in enumerate(rows):
+                weights, masses = exp2(scores.load(at) - self._peaks[row + n]), self._masses.row(row + n)
+                scores.store(at, weights)
+                masses.store(0, masses.load() + weights)
 
-    def _mix(self, row: Value, height: int, chunk: Value, start: Value, stop: Value, last: Value) -> None:
-        lanes, padded = target().lanes, self.geometry.padded
-        needed = -(-self.geometry.head_size // lanes)
-        vectors = max(n for n in range(1, target().tile_vectors(height) + 1) if padded // lanes % n == 0)
-        line = CACHE_LINE // (4 if self.keys.dtype == "float32" else 2)
-        for element in loop(0, needed * lanes, vectors * lanes):
-            places = [
-                [self.outputs.row(row + n) + element + v * lanes for v in range(vectors)]
-                for n in range(height)
+    def _mix(self, row: Value, height: int, start: Value, stop: Value, ahead: Pointer) -> None:
+        lanes, padded = target().lanes, self._padded
+        most = target().tile_vectors(height, _SPARE_REGISTERS) * lanes
+        width = max(n for n in range(lanes, most + 1, lanes) if padded % n == 0)
+        columns = range(0, width, lanes)
+        for element in loop(0, self._size, width):
+            places = [self._outputs.row(row + n) + element for n in range(height)]
+            totals = [
+                [Variable(places[n].load(at) * self._decays[n]) for at in columns] for n in range(height)
             ]
-            totals = [[Variable(place.load() * self.decays[n]) for place in places[n]] for n in range(height)]
             for first in loop(start & -PAGE, stop, PAGE):
-                page = self.values + self._page(first) + element
-                ahead = self.keys + self._page(minimum(first + _CHUNK, last)) + element * PAGE
-                for slot in loop(maximum(start - first, 0), minimum(stop - first, PAGE)):
-                    for n in range(0, vectors * lanes, line):
-                        (ahead + slot * vectors * lanes + n).prefetch()
-                    factors = [self.scores.row(n)[first - chunk + slot] for n in range(height)]
-                    accumulate(
-                        totals, factors, [page.load(slot * padded + v * lanes) for v in range(vectors)]
-                    )
-            for n in range(height):
-                for place, total in zip(places[n], totals[n], strict=True):
-                    place.store(0, total)
+                page = self._values + self._pages[first >> 4] + element
+                fetch = self._values + ahead[first >> 4] + element * PAGE
+                weights = self._scores + first
+                for slots in unrolled(maximum(start - first, 0), minimum(stop - first, PAGE), _UNROLL):
+                    for n in range(0, len(slots) * width, self._line):
+                        (fetch + slots[0] * width + n).prefetch()
+                    for slot in slots:
+                        factors = [weights.row(n)[slot] for n in range(height)]
+                        accumulate(totals, factors, [page.load(slot * padded + at) for at in columns])
+            for place, sums in zip(places, totals, strict=True):
+                for at, total in zip(columns, sums, strict=True):
+                    place.store(at, total)

@@ -6,9 +6,12 @@ from collections.abc import Callable
 from bulkhead_kernels.cpu.native.values import F32, I32, Value, fma, intrinsic, maximum, minimum, select
 from bulkhead_kernels.operands import Activation
 
-_LN2_HIGH = 0.693359375
+LOG2_E = 1 / math.log(2)
+
 # Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127
+# Fitted on [-0.5, 0.5], to a relative error of 1e-7.
+_EXP2_TERMS = (1.0, 0.693146978, 0.24022242, 0.055507338, 0.00967151833, 0.00132647234)
 # Abramowitz and Stegun, formula 7.1.26.
 _ERFC_SLOPE = 0.3275911
 _ERFC_TERMS = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
@@ -21,14 +24,15 @@ def _polynomial(x: Value, terms: tuple[float, ...]) -> Value:
     return total
 
 
+def exp2(x: Value) -> Value:
+    """For x up to 127. It is exactly 1 at 0, and exactly 0 from -127 down."""
+    x = maximum(x, -127.0)
+    shifted = x + _ROUNDER
+    return _polynomial(x - (shifted - _ROUNDER), _EXP2_TERMS) * (shifted.bits_as(I32) << 23).bits_as(F32)
+
+
 def exp(x: Value) -> Value:
-    """For x up to 88. It is exactly 1 at 0, and exactly 0 from -88 down."""
-    x = maximum(x, -88.0)
-    shifted = fma(x, 1 / math.log(2), _ROUNDER)
-    whole = shifted - _ROUNDER
-    rest = fma(whole, _LN2_HIGH - math.log(2), fma(whole, -_LN2_HIGH, x))
-    series = _polynomial(rest, tuple(1 / math.factorial(n) for n in range(7)))
-    return series * (shifted.bits_as(I32) << 23).bits_as(F32)
+    return exp2(x * LOG2_E)
 
 
 def tanh(x: Value) -> Value:

@@ -4,15 +4,17 @@ A panel is two vectors' worth of outputs, stored input by input. A strip is two 
 are padded to whole strips. Scales and zeros are [stack, panel, group, output].
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from bulkhead_kernels.cpu.native.flow import loop
 from bulkhead_kernels.cpu.native.halves import WIDEN
 from bulkhead_kernels.cpu.native.launch import Argument
 from bulkhead_kernels.cpu.native.memory import Pointer
-from bulkhead_kernels.cpu.native.values import F32, I16, Operand, Value, ceil_div, target
+from bulkhead_kernels.cpu.native.values import F32, I16, Operand, Value, ceil_div, minimum, target, value
 from bulkhead_kernels.operands import PLAIN_DTYPES, Allocate, Encoding, Form, Matrix, Quantized
 
 STRIP_VECTORS = 4
@@ -123,18 +125,27 @@ class Panels:
         """In one member of the stack."""
         return ceil_div(self.outputs, STRIP_VECTORS * target().lanes)
 
+    @property
+    def panel_bytes(self) -> Value:
+        return self.inputs * self.step_bytes
+
     def start(self, panel: Value) -> Pointer:
-        return self.data + panel * self.inputs * self.step_bytes
+        return self.data + panel * self.panel_bytes
+
+    def groups(self) -> Iterator[tuple[Value, tuple[Operand, Operand]]]:
+        """Loop over the groups: each one's number, and where its inputs start and stop."""
+        if not self.is_scaled:
+            yield value(0), (0, self.inputs)
+            return
+        for group in loop(0, ceil_div(self.inputs, self.group)):
+            yield group, (group * self.group, minimum((group + 1) * self.group, self.inputs))
 
     def group_scales(self, panel: Value, group: Value) -> list[Value]:
-        return self._per_group(self.scales, panel, group)
+        return self._per_group(self.scales, panel, group) if self.is_scaled else []
 
     def group_zeros(self, panel: Value, group: Value) -> list[Value]:
-        return (
-            [zero.to(F32) for zero in self._per_group(self.zeros, panel, group)]
-            if self.encoding == "int4"
-            else []
-        )
+        zeros = self._per_group(self.zeros, panel, group) if self.encoding == "int4" else []
+        return [zero.to(F32) for zero in zeros]
 
     def weights(self, start: Pointer, index: Operand, zeros: list[Value]) -> list[Value]:
         """One input's two vectors, still to be multiplied by the group's scales."""

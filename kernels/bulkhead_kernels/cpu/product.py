@@ -4,7 +4,9 @@ An output is one chain of multiply-adds along the inputs (one chain for each gro
 added in order), whatever tile it falls in. So it does not depend on the other rows or on the threads.
 """
 
-from bulkhead_kernels.cpu.native.flow import Span, loop, spans, when
+import itertools
+
+from bulkhead_kernels.cpu.native.flow import loop, spans, unrolled, when
 from bulkhead_kernels.cpu.native.launch import Job
 from bulkhead_kernels.cpu.native.memory import CACHE_LINE, Pointer, local
 from bulkhead_kernels.cpu.native.values import (
@@ -24,6 +26,10 @@ from bulkhead_kernels.operands import Encoding
 TILE_ROWS = 6
 TASK_ROWS = 16 * TILE_ROWS
 
+_UNROLL = 4
+_SPARE_REGISTERS = 6
+_PREFETCH_BYTES = 1536
+
 
 def linear(
     job: Job, out: Pointer, x: Pointer, bias: Pointer, *given: Pointer | Value, encoding: Encoding
@@ -39,72 +45,74 @@ def linear(
 def multiply_strip(
     out: Pointer, x: Pointer, rows: Value, matrix: Panels, member: Value, strip: Value, bias: Pointer | None
 ) -> None:
-    """Compute one strip's outputs for up to TASK_ROWS rows, in tiles of nearly equal height."""
+    """Compute one strip's outputs, in tiles of nearly equal height."""
     width = STRIP_VECTORS * target().lanes
     panel = (member * matrix.strips + strip) * 2
-    sums = local(TASK_ROWS, width)
+    sums = local(TILE_ROWS, width)
     tiles = ceil_div(rows, TILE_ROWS)
     short, taller = rows // tiles, rows % tiles
-    # The tiles share out the fetching of the next strip, so that memory is busy all the while.
-    pace = ceil_div(value(2 * matrix.step_bytes), tiles)
+    # One tile prefetches just ahead of itself. Several share out the next strip, so that memory is busy
+    # all the while.
+    pace = ceil_div(value(_UNROLL * matrix.step_bytes), tiles)
+    lead = select(tiles.equals(1), _PREFETCH_BYTES, 2 * matrix.panel_bytes)
     for tile in loop(0, tiles):
         first, height = tile * short + minimum(tile, taller), select(tile < taller, short + 1, short)
-        ahead = matrix.start(panel + 2) + tile * pace * matrix.inputs
+        ahead = lead + tile * matrix.panel_bytes // tiles
         for count in range(1, TILE_ROWS + 1):
             with when(height.equals(count)):
-                _tile(sums.row(first), x.row(first), count, matrix, panel, ahead, pace)
-    _write(
-        out + strip * width, sums, rows, minimum(matrix.outputs - strip * width, width), bias, strip * width
-    )
+                _tile(sums, x.row(first), count, matrix, panel, ahead, pace)
+        for row in loop(0, height):
+            for span in spans(minimum(matrix.outputs - strip * width, width)):
+                result = Variable(sums.row(row).load(span.start))
+                if bias is not None:
+                    with when(bias.given):
+                        result.add((bias + strip * width).load(span))
+                (out.row(first + row) + strip * width).store(span, result)
 
 
 def _tile(
-    sums: Pointer, x: Pointer, rows: int, matrix: Panels, panel: Value, ahead: Pointer, pace: Value
+    sums: Pointer, x: Pointer, rows: int, matrix: Panels, first_panel: Value, ahead: Value, pace: Value
 ) -> None:
-    lanes, panels = target().lanes, target().tile_vectors(rows) // 2
-    lines = -(-panels * matrix.step_bytes // CACHE_LINE)
-    stride = pace if panels == 2 else ceil_div(pace, 2)
-    for part in loop(0, 2, panels):
-        starts = [matrix.start(panel + part + n) for n in range(panels)]
-        fetch = ahead + part * stride * matrix.inputs
-        for group in loop(0, ceil_div(matrix.inputs, matrix.group) if matrix.is_scaled else 1):
-            zeros = [matrix.group_zeros(panel + part + n, group) for n in range(panels)]
-            totals = [[Variable(vector(0.0)) for _ in range(2 * panels)] for _ in range(rows)]
-            begin = group * matrix.group
-            end = minimum(begin + matrix.group, matrix.inputs) if matrix.is_scaled else matrix.inputs
-            for index in loop(begin, end):
-                for line in range(lines):
-                    (fetch + index * stride + line * CACHE_LINE).prefetch()
-                weights = [w for n in range(panels) for w in matrix.weights(starts[n], index, zeros[n])]
-                accumulate(totals, [x.row(row)[index] for row in range(rows)], weights)
-            if matrix.is_scaled:
-                scales = [s for n in range(panels) for s in matrix.group_scales(panel + part + n, group)]
-            for row in range(rows):
-                place = sums.row(row) + part * 2 * lanes
-                for n, total in enumerate(totals[row]):
-                    if matrix.is_scaled:
-                        total.set(fma(total, scales[n], select(group > 0, place.load(n * lanes), 0.0)))
-                    place.store(n * lanes, total)
+    lanes, together = target().lanes, target().tile_vectors(rows, _SPARE_REGISTERS) // 2
+    lines = -(-_UNROLL * matrix.step_bytes // CACHE_LINE)
+    turn = select(ahead < matrix.panel_bytes, matrix.panel_bytes, 2**62)
+    sources = [x.row(row).pinned() for row in range(rows)]
+    for part in loop(0, 2, together):
+        panels = [first_panel + part + n for n in range(together)]
+        starts = [matrix.start(panel).pinned() for panel in panels]
+        fetched = Variable(ahead)
+        for group, inputs in matrix.groups():
+            zeros = [matrix.group_zeros(panel, group) for panel in panels]
+            totals = [[Variable(vector(0.0)) for _ in range(2 * together)] for _ in sources]
+            for indices in unrolled(*inputs, _UNROLL):
+                if len(indices) == _UNROLL:
+                    # Two panels that are read side by side are followed by the next strip's two.
+                    offset = fetched + select(fetched >= turn, (together - 1) * matrix.panel_bytes, 0)
+                    for start, line in itertools.product(starts, range(lines)):
+                        (start + offset + line * CACHE_LINE).prefetch()
+                    fetched.add(pace)
+                for index in indices:
+                    weights = [
+                        matrix.weights(start, index, zero) for start, zero in zip(starts, zeros, strict=True)
+                    ]
+                    accumulate(totals, [source[index] for source in sources], [*itertools.chain(*weights)])
+            scales = [scale for panel in panels for scale in matrix.group_scales(panel, group)]
+            for row, n in itertools.product(range(rows), range(2 * together)):
+                place, total = sums.row(row) + (2 * part + n) * lanes, totals[row][n]
+                place.store(
+                    0, fma(total, scales[n], select(group > 0, place.load(), 0.0)) if scales else total
+                )
 
 
 def accumulate(totals: list[list[Variable]], factors: list[Value], vectors: list[Value]) -> None:
     """Add the outer product of scalar `factors` and `vectors` to a tile."""
-    for row, factor in zip(totals, factors, strict=True):
-        repeated = vector(factor)
-        for total, items in zip(row, vectors, strict=True):
-            total.set(fma(repeated, items, total))
-
-
-def _write(
-    out: Pointer, sums: Pointer, rows: Value, width: Value, bias: Pointer | None, first: Value
-) -> None:
-    for row in loop(0, rows):
-        for span in spans(width):
-            result = Variable(sums.row(row).load(Span(span.start)))
-            if bias is not None:
-                with when(bias.given):
-                    result.add((bias + first).load(span))
-            out.row(row).store(span, result)
+    repeated = [vector(factor) for factor in factors]
+    cells = list(itertools.product(range(len(factors)), range(len(vectors))))
+    if len(factors) < len(vectors):
+        # The side that varies fastest stays in registers, so it should be the shorter one.
+        cells.sort(key=lambda cell: cell[1])
+    for row, column in cells:
+        totals[row][column].set(fma(repeated[row], vectors[column], totals[row][column]))
 
 
 def embed(
@@ -123,12 +131,10 @@ def embed(
         held = (output >= 0) & (output < table.outputs)
         with when(held):
             panel, lane, upper = output // (2 * lanes), output % lanes, (output & lanes) > 0
-            for group in loop(0, ceil_div(table.inputs, table.group)):
-                zeros = table.group_zeros(panel, group)
-                factor = (
-                    select(upper, *table.group_scales(panel, group)[::-1])[lane] if table.is_scaled else 1.0
-                )
-                for index in loop(group * table.group, minimum((group + 1) * table.group, table.inputs)):
+            for group, inputs in table.groups():
+                zeros, scales = table.group_zeros(panel, group), table.group_scales(panel, group)
+                factor = select(upper, scales[1], scales[0])[lane] if scales else 1.0
+                for index in loop(*inputs):
                     low, high = table.weights(table.start(panel), index, zeros)
                     item = select(upper, high, low)[lane] * factor * scale
                     row[index] = row[index] + item if add else item

@@ -42,6 +42,16 @@ def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         index.add(step)
 
 
+def unrolled(start: Operand, stop: Operand, count: int) -> Iterator[list[Value]]:
+    """Loop over lists of `count` consecutive indices, and then over the rest, one to a list."""
+    length = value(stop) - start
+    even = start + (length & -count)
+    for first in loop(start, even, count):
+        yield [first + n for n in range(count)]
+    for index in loop(even, stop):
+        yield [index]
+
+
 def leave(result: Operand = 0) -> None:
     """Return from the function: the last statement of a `when`."""
     builder().ret(value(result).ir)

@@ -76,6 +76,11 @@ class Pointer:
     def row(self, index: Operand) -> Pointer:
         return self + value(index) * self.stride
 
+    def pinned(self) -> Pointer:
+        """The same pointer in a register of its own. LLVM would derive it from others inside a loop."""
+        identity = ir.FunctionType(ADDRESS, [ADDRESS])
+        return replace(self, ir=builder().asm(identity, "", "=r,0", [self.ir], side_effect=False))
+
     def __getitem__(self, index: Operand) -> Value:
         return self._widen(Value(builder().load((self + index).ir, typ=_STORED[self.dtype])), I64)
 

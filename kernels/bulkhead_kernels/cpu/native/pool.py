@@ -130,17 +130,23 @@ def _enter(record: Pointer, tokens: Value, task: Operand, thread: Operand) -> Va
 def _drain(state: Pointer, thread: Value) -> None:
     threads, finished = state[_THREADS], Variable(0)
     for offset in loop(0, threads):
-        cell = state + _RUNS + (thread + offset) % threads * _APART
-        run, own = Variable(cell.atomic_load()), offset.equals(0)
-        with as_long_as(lambda: (run & 0xFFFFFFFF) < (run >> 32)):
-            with when(cell.compare_and_swap(run, select(own, run + 1, run - (1 << 32)))):
-                # Read only now: the launch cannot change while one of its tasks is claimed.
-                record = Pointer.at(state[_RECORD], "int64")
-                _enter(record, state[_TOKENS], select(own, run & 0xFFFFFFFF, (run >> 32) - 1), thread)
-                finished.add(1)
-            run.set(cell.atomic_load())
+        finished.add(_claim_all(state, (thread + offset) % threads, thread))
     with when(finished > 0), when((state + _UNFINISHED).atomic("add", -finished).equals(finished)):
         _wake(state + _UNFINISHED)
+
+
+def _claim_all(state: Pointer, owner: Value, thread: Value) -> Value:
+    """Run what is left of `owner`'s tasks, and count them. A run's word is its front and its back."""
+    cell, own = state + _RUNS + owner * _APART, owner.equals(thread)
+    run, finished = Variable(cell.atomic_load()), Variable(0)
+    with as_long_as(lambda: (run & 0xFFFFFFFF) < (run >> 32)):
+        with when(cell.compare_and_swap(run, select(own, run + 1, run - (1 << 32)))):
+            # Read only now: the launch cannot change while one of its tasks is claimed.
+            record = Pointer.at(state[_RECORD], "int64")
+            _enter(record, state[_TOKENS], select(own, run & 0xFFFFFFFF, (run >> 32) - 1), thread)
+            finished.add(1)
+        run.set(cell.atomic_load())
+    return finished
 
 
 def _wait(signal: Pointer, waiting: Callable[[Value], Value]) -> None:

@@ -23,9 +23,9 @@ class Target:
     def converts_float16(self) -> bool:
         return not self.is_x86 or "+f16c" in self.features.split(",")
 
-    def tile_vectors(self, rows: int) -> int:
-        """How wide a tile of sums can be and still leave a quarter of the registers for its operands."""
-        return 4 if rows * 4 <= self.registers * 3 // 4 else 2
+    def tile_vectors(self, rows: int, spare: int) -> int:
+        """How wide a tile of sums can be and still leave `spare` registers for its operands."""
+        return 4 if rows * 4 + spare <= self.registers else 2
 
 
 def describe(triple: str, cpu: str, features: str) -> Target:
