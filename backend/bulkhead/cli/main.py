@@ -13,6 +13,9 @@ from bulkhead.values import unknown
 COMMANDS = {
     "serve": "serve a model, or a model repository, with Triton",
     "generate": "continue a prompt, with no server",
+    "chat": "chat with a running server",
+    "status": "show a running server's models, ranks, queue and speed",
+    "doctor": "check that this machine can serve",
     "drill": "freeze and kill ranks of a server of its own, and show what clients saw",
     "incidents": "list the incident reports, or show one",
     "init": "write a model into a model repository",

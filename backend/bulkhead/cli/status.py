@@ -1,0 +1,92 @@
+"""`bulkhead status`: a server's models at a glance, from its metrics page."""
+
+import sys
+import time
+from typing import NamedTuple
+
+from bulkhead.cli.addresses import add_address, address
+from bulkhead.cli.arguments import Parser
+from bulkhead.cli.screen import one_line, show, table
+from bulkhead.client import Metrics, fetch_metrics
+from bulkhead.errors import Unavailable
+
+_INTERVAL_S = 1.0
+_CLEAR_SCREEN = "\x1b[H\x1b[J"
+_HEADINGS = ("model", "state", "ranks", "standbys", "running", "waiting", "KV use", "tokens/s", "restarts")
+
+
+class Reading(NamedTuple):
+    page: Metrics
+    time: float
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("status")
+    parser.add_argument("--watch", action="store_true", help="show it anew every second, until Ctrl-C")
+    add_address(parser, "metrics")
+    options = parser.parse(arguments)
+    where = address(options, "metrics")
+    if not options.watch:
+        before = _read(where)
+        time.sleep(_INTERVAL_S)
+        show(describe(before, _read(where)))
+        return
+
+    last: Reading | None = None
+    while True:
+        try:
+            now = _read(where)
+            text, last = describe(last, now), now
+        except Unavailable as error:
+            text, last = one_line(error.reason), None
+        sys.stdout.write(_CLEAR_SCREEN * sys.stdout.isatty())
+        show(f"{time.strftime('%H:%M:%S')}  {where}\n{text}\n")
+        time.sleep(_INTERVAL_S)
+
+
+def _read(where: str) -> Reading:
+    try:
+        return Reading(fetch_metrics(where), time.monotonic())
+    except Unavailable as error:
+        raise Unavailable(
+            f"{error.reason}; start bulkhead serve, or check --host and --metrics-port"
+        ) from None
+
+
+def describe(before: Reading | None, now: Reading) -> str:
+    # Counters outlast an unload, so a model that has failed is still listed.
+    models = sorted({labels.get("model", "") for labels, _ in now.page.series("bulkhead_steps_total")})
+    if not models:
+        return "This server has loaded no Bulkhead model."
+    return table([_HEADINGS, *(_row(model, before, now) for model in models)])
+
+
+def _row(model: str, before: Reading | None, now: Reading) -> tuple[str, ...]:
+    page = now.page
+    states = {labels.get("state", "") for labels, on in page.series("bulkhead_state", model=model) if on}
+    if not states:
+        return model, "unloaded", *"------", _restarts(page, model)
+    usages = [usage for _, usage in page.series("bulkhead_kv_cache_usage", model=model)]
+    speed = "-"
+    if before:
+        then, total = (seen.page.total("vllm:generation_tokens_total", model=model) for seen in (before, now))
+        speed = f"{max(0.0, total - then) / (now.time - before.time):,.0f}"
+    return (
+        model,
+        ", ".join(sorted(states)),
+        *(
+            str(len(page.series("bulkhead_rank_pid", model=model, role=role)))
+            for role in ("active", "standby")
+        ),
+        *(f"{page.total(f'bulkhead_requests_{part}', model=model):,.0f}" for part in ("running", "waiting")),
+        f"{max(usages, default=0.0):.0%}",
+        speed,
+        _restarts(page, model),
+    )
+
+
+def _restarts(page: Metrics, model: str) -> str:
+    series = page.series("bulkhead_restarts_total", model=model)
+    causes = sorted({labels.get("cause", "") for labels, count in series if count})
+    counts = (f"{page.total('bulkhead_restarts_total', model=model, cause=c):.0f} {c}" for c in causes)
+    return ", ".join(counts) or "0"
