@@ -16,6 +16,7 @@ COMMANDS = {
     "chat": "chat with a running server",
     "status": "show a running server's models, ranks, queue and speed",
     "doctor": "check that this machine can serve",
+    "bench": "measure the throughput and latency of a running server",
     "drill": "freeze and kill ranks of a server of its own, and show what clients saw",
     "incidents": "list the incident reports, or show one",
     "init": "write a model into a model repository",
@@ -25,6 +26,7 @@ COMMANDS = {
 """Each is the module of that name, with `_` for `-`, imported only when it runs."""
 
 _EXTRAS = {"grpc": "client", "prometheus_client": "client", "tritonclient": "client"}
+_EXTRAS |= {"aiohttp": "bench", "matplotlib": "bench"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

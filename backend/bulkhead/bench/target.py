@@ -1,0 +1,57 @@
+"""What the driver asks of a protocol.
+
+The client shares its cores with the server. So requests are encoded before the clock starts and responses
+decoded after it stops, and in between every protocol does the same: note the time, and keep the bytes.
+"""
+
+import random
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+Pieces = list[tuple[float, Any]]
+"""What came for one request, each with its reading of `time.perf_counter`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A greedy, streamed request that ignores the end-of-sequence token. Ids make its length exact."""
+
+    prompt: list[int]
+    answer_tokens: int
+
+
+@dataclass(slots=True)
+class Reply:
+    """The counts are the server's own. A response may hold any number of tokens."""
+
+    times: list[float] = field(default_factory=list)
+    """Of the responses that held tokens."""
+    first_tokens: int = 1
+    """How many the first of them held, where the protocol tells."""
+    prompt_tokens: int = 0
+    answer_tokens: int = 0
+
+    def add(self, time: float, tokens: int) -> None:
+        if tokens > 0:
+            if not self.times:
+                self.first_tokens = tokens
+            self.times.append(time)
+            self.answer_tokens += tokens
+
+
+class Target(Protocol):
+    """`send` and `decode` raise a `BulkheadError` for a request that failed."""
+
+    def connect(self) -> AbstractAsyncContextManager[object]: ...
+    def encode(self, job: Job) -> Any: ...
+    async def send(self, request: Any, pieces: Pieces) -> None: ...
+    def decode(self, pieces: Pieces) -> Reply: ...
+
+
+def random_jobs(
+    draws: random.Random, count: int, prompt_tokens: int, answer_tokens: int, vocab_size: int
+) -> list[Job]:
+    # Many vocabularies start with their control tokens.
+    ids = range(vocab_size // 100, vocab_size)
+    return [Job(draws.choices(ids, k=prompt_tokens), answer_tokens) for _ in range(count)]
