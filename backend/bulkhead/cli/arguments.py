@@ -34,7 +34,9 @@ class Parser(argparse.ArgumentParser):
             if key in _SWITCHES or name not in SETTING_HELP:
                 group.add_argument(f"--no-{flag[2:]}", nargs=0, const="false", **hidden)
                 hidden |= {"nargs": "?", "const": "true"}
-            shown: dict[str, Any] = {"help": SETTING_HELP[key].replace("%", "%%")} if key in SETTING_HELP else {}
+            shown: dict[str, Any] = (
+                {"help": SETTING_HELP[key].replace("%", "%%")} if key in SETTING_HELP else {}
+            )
             group.add_argument(flag, metavar="BOOL" if key in _SWITCHES else "VALUE", **hidden | shown)
             if "_" in key:
                 group.add_argument(f"--{key}", **hidden)

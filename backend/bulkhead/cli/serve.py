@@ -54,11 +54,13 @@ def main(arguments: list[str]) -> None:
     try:
         _load(server, models, signals)
         serve_output.summarize(server, restricted)
-        log.serving = True
+        log.start_serving()
         while not signals.received:
             if server.process.poll() is not None:
                 raise server.exit_error()
-            time.sleep(0.1)
+            for name in server.take_dead_models():
+                say(f"{name}: its Python stub has died, and Triton does not restart it. Restart the server.")
+            time.sleep(0.2)
         signals.raise_if_urgent()
         say(f"Stopping: open streams have {exit_timeout_s:g} s to finish. Ctrl-C ends them now.")
         server.drain(signals.raise_if_urgent)

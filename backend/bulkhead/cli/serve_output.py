@@ -15,12 +15,12 @@ _LOG_LINE = re.compile(r"([IWE])\d{4} (\d\d:\d\d:\d\d)\.\d+ \d+ \S+\] (.*)")
 
 
 class LogFilter:
-    """Passes our own lines; and once the server is up, Triton's errors and what models print."""
+    """Passes our own lines and tracebacks; once serving, also Triton's errors and what models print."""
 
     def __init__(self, verbose: bool) -> None:
         self._verbose = verbose
-        self._in_hidden_entry = True
-        self.serving = False
+        self._shows_plain_lines = False
+        self._serving = False
 
     def show(self, line: str) -> None:
         line = line.rstrip("\n")
@@ -29,15 +29,20 @@ class LogFilter:
         elif entry := _LOG_LINE.fullmatch(line):
             level, clock, message = entry.groups()
             # Triton quotes its messages as JSON. One that is not quoted opens a table.
-            self._in_hidden_entry = not message.startswith('"')
+            self._shows_plain_lines = self._serving and message.startswith('"')
             with contextlib.suppress(ValueError):
                 message = str(json.loads(message))
             if message.startswith(LOG_MARK):
                 say(f"{clock}{message.removeprefix(LOG_MARK)}")
-            elif level == "E" and self.serving:
+            elif level == "E" and self._serving:
                 say(f"{clock} Triton: {message}")
-        elif self.serving and line and not self._in_hidden_entry and not line.startswith("Signal ("):
-            say(line)
+        else:
+            self._shows_plain_lines |= line.startswith("Traceback (")
+            if self._shows_plain_lines and line and not line.startswith("Signal ("):
+                say(line)
+
+    def start_serving(self) -> None:
+        self._serving = self._shows_plain_lines = True
 
 
 def summarize(server: Server, restricted: bool) -> None:

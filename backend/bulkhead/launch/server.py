@@ -92,6 +92,15 @@ class Server:
         """The Bulkhead models that are loaded now."""
         return self._notices.loaded()
 
+    def take_dead_models(self) -> list[str]:
+        """Those whose stub has died since the last call. Triton goes on calling them ready."""
+        suspects = [notice for notice in self.loaded() if not _is_running(notice.stub_pid)]
+        # A stub that ends in order withdraws its notice first.
+        dead = [notice for notice in suspects if notice in self.loaded()]
+        for notice in dead:
+            self._notices.withdraw_loaded(notice.stub_pid)
+        return [notice.name for notice in dead]
+
     def processes(self) -> list[psutil.Process]:
         """The server and all that it has started."""
         try:
@@ -211,9 +220,8 @@ class Server:
 
     def _await_engines(self, timeout_s: float, tick: Callable[[], object] = lambda: None) -> None:
         deadline = time.monotonic() + timeout_s
-        stubs = {process.pid: process for process in self.processes()}
         while time.monotonic() < deadline:
-            if not any(n.stub_pid in stubs and is_alive(stubs[n.stub_pid]) for n in self.loaded()):
+            if not any(_is_running(notice.stub_pid) for notice in self.loaded()):
                 return
             tick()
             time.sleep(0.02)
@@ -228,3 +236,10 @@ class Server:
                     # A closed terminal must not stop the reading: a full pipe would block the server.
                     with contextlib.suppress(OSError, UnicodeError):
                         self._on_line(line)
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return is_alive(psutil.Process(pid))
+    except psutil.NoSuchProcess:
+        return False

@@ -27,6 +27,7 @@ INPUTS = {
     "messages": ("TYPE_STRING", 1),
     "embedding_request": ("TYPE_STRING", 1),
     "image": ("TYPE_STRING", -1),
+    "describe": ("TYPE_BOOL", 1),
     "stream": ("TYPE_BOOL", 1),
     "sampling_parameters": ("TYPE_STRING", 1),
     "exclude_input_in_output": ("TYPE_BOOL", 1),

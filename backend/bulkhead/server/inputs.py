@@ -43,8 +43,14 @@ class Embedding:
     form: Form
 
 
-def read_request(request: Any) -> Generation | Embedding:
+class Describe:
+    """A question about the model, which computes nothing."""
+
+
+def read_request(request: Any) -> Generation | Embedding | Describe:
     arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+    if _flag(arrays, "describe", False):
+        return Describe()
     if "image" in arrays and arrays["image"].size:
         raise Unsupported("Bulkhead serves text only; remove the image input")
     returns = tuple(_FLAGS[name] for name in arrays if name in _FLAGS and _flag(arrays, name, False))

@@ -27,6 +27,8 @@ class TritonHandler(logging.Handler):
         if record.levelno >= logging.WARNING:
             write = pb_utils.Logger.log_error if record.levelno >= logging.ERROR else pb_utils.Logger.log_warn
         try:
-            write(carriable(f"{LOG_MARK} {self._model}: {self.format(record)}"))
+            # The engine names the model itself in some of its lines.
+            text = self.format(record).removeprefix(f"{self._model}: ")
+            write(carriable(f"{LOG_MARK} {self._model}: {text}"))
         except Exception:
             self.handleError(record)

@@ -55,8 +55,8 @@ class Notices:
     def post_loaded(self, notice: Loaded) -> None:
         self._post(f"{notice.stub_pid}.loaded", notice)
 
-    def withdraw_loaded(self) -> None:
-        (self.folder / f"{os.getpid()}.loaded").unlink(missing_ok=True)
+    def withdraw_loaded(self, stub_pid: int) -> None:
+        (self.folder / f"{stub_pid}.loaded").unlink(missing_ok=True)
 
     def loaded(self) -> list[Loaded]:
         return sorted(self._read("*.loaded", Loaded), key=lambda notice: notice.name)

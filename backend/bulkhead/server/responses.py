@@ -25,6 +25,11 @@ def send_output(sender: Any, output: RequestOutput, form: Form, echo: str = "") 
     sender.send(pb_utils.InferenceResponse(output_tensors=tensors), flags=flags)
 
 
+def send_description(sender: Any, description: dict[str, Any]) -> None:
+    response = pb_utils.InferenceResponse([pb_utils.Tensor("text_output", _strings([encode(description)]))])
+    sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+
 def send_error(sender: Any, error: BulkheadError) -> None:
     # Triton has no code for a missed deadline.
     code = getattr(pb_utils.TritonError, error.code, pb_utils.TritonError.UNAVAILABLE)

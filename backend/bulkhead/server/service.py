@@ -13,7 +13,7 @@ from bulkhead.engine.engine import Engine
 from bulkhead.errors import BulkheadError, Unavailable, error_for
 from bulkhead.server import control, responses
 from bulkhead.server.adapters import AdapterList
-from bulkhead.server.inputs import Embedding, read_request
+from bulkhead.server.inputs import Describe, Embedding, read_request
 from bulkhead.server.line import TritonLine
 from bulkhead.server.metrics import Reporter
 from bulkhead.server.notices import Loaded, Notices
@@ -101,10 +101,19 @@ class Service:
                 engine.close()
         self._outbox.close(1.0)
         if self._notices:
-            self._notices.withdraw_loaded()
+            self._notices.withdraw_loaded(os.getpid())
 
     def _submit(self, request: Any, sender: Any) -> None:
         order, engine = read_request(request), self._engine
+        if isinstance(order, Describe):
+            description = {
+                "state": engine.stats().state,
+                "max_model_len": engine.info.max_model_len,
+                "adapters": engine.list_loras(),
+                "tool_format": engine.info.tool_format,
+            }
+            responses.send_description(sender, description)
+            return
         line = TritonLine(sender, engine, order.form)
         stream = Stream(line)
         listener = partial(self._outbox.post, stream)
@@ -163,7 +172,7 @@ class Service:
         self._engine.drain(0)
         self._outbox.flush(_FLUSH_S)
         self._engine.close()
-        self._notices.withdraw_loaded()
+        self._notices.withdraw_loaded(os.getpid())
         return True
 
     def _give_up(self, failure: Unavailable) -> None:

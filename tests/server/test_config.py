@@ -1,0 +1,53 @@
+import os
+
+import pytest
+
+from bulkhead.errors import InvalidArgument
+from bulkhead.server import config
+from bulkhead.server.control import control_mode
+from bulkhead.settings import Settings
+
+ONE, TWO = Settings(model="m"), Settings(model="m", tensor_parallel_size=2)
+
+
+def gpu_ids(text):
+    return {"parameters": {"GPU_DEVICE_IDS": {"string_value": text}}}
+
+
+def test_kind_gpu_pins_one_rank_and_refuses_several():
+    assert config.place(ONE, {}, "GPU", 3).device == "cuda:3"
+    with pytest.raises(InvalidArgument, match="KIND_MODEL"):
+        config.place(TWO, {}, "GPU", 0)
+
+
+@pytest.mark.parametrize("kind", ["MODEL", "CPU"])
+def test_other_kinds_leave_the_device_to_the_settings(kind):
+    assert config.place(TWO, {}, kind, 0) == TWO
+
+
+def test_gpu_device_ids_name_one_gpu_for_each_rank(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    config.place(TWO, gpu_ids("2, 5"), "MODEL", 0)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "2,5"
+    for text in ("2", "2,2", "1,-1", "a,b"):
+        with pytest.raises(InvalidArgument, match="GPU_DEVICE_IDS"):
+            config.place(TWO, gpu_ids(text), "MODEL", 0)
+
+
+def test_model_that_is_not_decoupled_is_refused():
+    with pytest.raises(InvalidArgument, match="decoupled: true"):
+        config.check({"max_batch_size": 0})
+
+
+@pytest.mark.parametrize(
+    ("line", "mode"),
+    [
+        ("--model-repository=explicit", "none"),
+        ("--model-control-mode=explicit", "explicit"),
+        ("--model-control-mode EXPLICIT --load-model=*", "explicit"),
+        ("--model-control explicit --model-config-name=x", "explicit"),
+        ("--model-control-mode=explicit --model-control-mode=poll", "poll"),
+    ],
+)
+def test_control_mode_is_read_as_triton_reads_it(line, mode):
+    assert control_mode(["tritonserver", *line.split()]) == mode

@@ -1,0 +1,118 @@
+"""The outbox alone, with a line that records what it is given."""
+
+import threading
+
+import pytest
+
+from bulkhead import RequestOutput, SampleOutput
+from bulkhead.errors import Cancelled, Unavailable
+from bulkhead.server.outbox import QUESTIONS_PER_SWEEP, SWEEP_S, Outbox, Stream
+from tests.servers import wait_until
+
+
+class Recorder:
+    def __init__(self, outbox, waits_for_text=True):
+        self.outbox, self.waits_for_text = outbox, waits_for_text
+        self.sent, self.questions, self.gone = [], 0, False
+        self.stream = Stream(self)
+        outbox.watch(self.stream)
+
+    def post(self, text, finished=False):
+        self.outbox.post(self.stream, RequestOutput("r", [1], [SampleOutput(0, text, [7])], finished))
+
+    def send(self, output):
+        self.sent.append((output.outputs[0].text, len(output.outputs[0].token_ids)))
+
+    def fail(self, error):
+        self.sent.append(error.code)
+
+    def is_cancelled(self):
+        assert not self.stream.closed
+        self.questions += 1
+        return self.gone
+
+    def abort(self):
+        self.outbox.post(self.stream, Cancelled())
+
+
+@pytest.fixture
+def outbox():
+    outbox = Outbox(sends_per_s=100, running=4)
+    yield outbox
+    outbox.close(0)
+
+
+def hold(outbox):
+    """Keep the thread inside a send until the event is set."""
+    entered, release = threading.Event(), threading.Event()
+    line = Recorder(outbox)
+    line.send = lambda output: (entered.set(), release.wait(60))
+    line.post("x", finished=True)
+    assert entered.wait(60)
+    return release
+
+
+def test_outputs_that_wait_are_merged_and_come_before_the_error(outbox):
+    line = Recorder(outbox)
+    line.post("a")
+    wait_until(lambda: line.sent)
+    release = hold(outbox)
+    for text in "bcd":
+        line.post(text)
+    outbox.post(line.stream, Unavailable("gone"))
+    line.post("late")
+    release.set()
+    assert outbox.flush(60)
+    assert line.sent == [("a", 1), ("bcd", 3), "UNAVAILABLE"]
+
+
+def test_first_output_passes_those_of_streams_under_way(outbox):
+    old, new = [Recorder(outbox) for _ in range(5)], Recorder(outbox)
+    for line in old:
+        line.post("a")
+    wait_until(lambda: all(line.sent for line in old))
+    order = new.sent
+    release = hold(outbox)
+    for line in old:
+        line.sent = order
+        line.post("old")
+    new.post("new")
+    release.set()
+    wait_until(lambda: len(order) == 6)
+    assert order[0] == ("new", 1)
+
+
+@pytest.mark.parametrize(("waits", "expected"), [(True, [("é", 2)]), (False, [("", 1), ("é", 1)])])
+def test_first_response_waits_for_text_unless_the_client_reads_tokens(outbox, waits, expected):
+    line = Recorder(outbox, waits)
+    line.post("")
+    hold(outbox).set()
+    line.post("é", finished=True)
+    assert outbox.flush(60)
+    assert line.sent == expected
+
+
+def test_failed_send_ends_that_stream_alone(outbox):
+    broken, sound = Recorder(outbox), Recorder(outbox)
+    broken.send = lambda output: 1 / 0
+    broken.post("a")
+    sound.post("b", finished=True)
+    assert outbox.flush(60)
+    assert (broken.sent, sound.sent) == (["INTERNAL"], [("b", 1)])
+
+
+def test_long_queue_is_asked_about_sparingly_and_its_front_every_time(outbox):
+    release = hold(outbox)
+    lines = [Recorder(outbox) for _ in range(10_000)]
+    release.set()
+    wait_until(lambda: lines[0].questions >= 3)
+    asked = sum(line.questions for line in lines)
+    assert asked <= lines[0].questions * 2 * QUESTIONS_PER_SWEEP
+
+
+def test_ten_thousand_vanished_clients_are_found_without_waiting_for_their_sweeps(outbox):
+    lines = [Recorder(outbox) for _ in range(10_000)]
+    for line in lines:
+        line.gone = True
+    assert outbox.flush(len(lines) / QUESTIONS_PER_SWEEP * SWEEP_S / 2)
+    assert all(line.sent == ["CANCELLED"] for line in lines)
