@@ -24,6 +24,7 @@ from bulkhead.supervisor.faults import Cause, Fault
 from bulkhead.supervisor.hosts import RankProcess
 
 _CAUSES: dict[str, Cause] = {"collective": "collective", "device": "device"}
+_MAX_ANSWER_BYTES = 1 << 30
 
 
 @dataclass(slots=True)
@@ -45,6 +46,9 @@ class _Line(asyncio.Protocol):
         self._buffer += data
         for body in take_frames(self._buffer):
             self._group.hear(self._rank, body)
+        if len(self._buffer) > _MAX_ANSWER_BYTES:
+            self._buffer.clear()
+            self._group.fail(Fault("exception", "sent an answer of more than 1 GiB", self._rank))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._group.fail(Fault("crash", "closed its connection", self._rank))
@@ -108,7 +112,8 @@ class Group:
         if frame.epoch != self.epoch:
             return
         if isinstance(failure := frame.answer, Failed):
-            return self.fail(Fault(_CAUSES.get(failure.kind, "exception"), failure.reason, rank, failure))
+            detail = failure.reason + self.processes[rank].whereabouts
+            return self.fail(Fault(_CAUSES.get(failure.kind, "exception"), detail, rank, failure))
         due = next((pending for pending in self.pending if rank not in pending.answers), None)
         if due is None or due.sequence != frame.sequence:
             return self.fail(Fault("disagreement", f"answered command {frame.sequence} out of turn", rank))

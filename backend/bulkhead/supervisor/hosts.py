@@ -17,6 +17,8 @@ class Testimony(NamedTuple):
 class RankProcess(ABC):
     pid: int
     host: str
+    whereabouts = ""
+    """For the end of an error's text, if the rank is not on this machine."""
     channel: socket.socket
     """The command stream. Whoever starts the rank takes it over."""
 
@@ -30,6 +32,9 @@ class RankProcess(ABC):
     @abstractmethod
     def ending(self) -> str | None:
         """How it exited, in words, if it has."""
+
+    async def refresh(self) -> None:  # noqa: B027
+        """Bring the three above up to date, or find that the host is unreachable."""
 
     @abstractmethod
     async def keep_memory(self) -> None:

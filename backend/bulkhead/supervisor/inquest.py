@@ -52,6 +52,7 @@ def _verdict(fault: Fault, group: Group, sightings: list[Sighting]) -> tuple[Cau
 async def examine(group: Group, model: str, role: str) -> Incident:
     fault, work = group.fault, _work(group)
     assert fault
+    await asyncio.gather(*(process.refresh() for process in group.processes))
     sightings = [Sighting(process.condition(), process.progress()) for process in group.processes]
     testimonies = await asyncio.gather(*(process.testify(_TESTIMONY_S) for process in group.processes))
     cause, blamed, detail = _verdict(fault, group, sightings)

@@ -101,7 +101,7 @@ class Supervisor:
 
     async def _failure_to_start(self, group: Group, fault: Fault) -> BulkheadError:
         if fault.failure and fault.failure.kind == "refusal":
-            return error_for(fault.failure.code, fault.failure.reason)
+            return error_for(fault.failure.code, fault.detail)
         incident = await examine(group, self._name, "active")
         self._clerk.file(incident, "unload", "the load failed")
         hint = "; if it is only slow, raise startup_timeout_s" if incident.cause == "hang" else ""
