@@ -58,6 +58,7 @@ class Intake:
         # One each, so that a slow grammar delays no chat.
         self._chat_sandbox, self._grammar_sandbox = Sandbox(), Sandbox()
         self._template = ChatTemplate(tokenizer.files, self._chat_sandbox) if tokenizer else None
+        self.tool_format = self._template.tool_format if self._template else None
 
     def measure(self, prompt: Prompt) -> int:
         """Refuse a prompt of the wrong type or size, and estimate its tokens from above. Never blocks."""

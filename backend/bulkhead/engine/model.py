@@ -50,6 +50,7 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
     loaded = await supervisor.load(tokenizer.size if tokenizer else None)
 
     facts, length = inspected.model, loaded.max_model_len
+    intake = Intake(settings, folder, tokenizer, facts.vocab_size, length)
     info = ModelInfo(
         device=inspected.device,
         ranks=len(supervisor.active_pids),
@@ -58,6 +59,7 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
         kv_tokens=(loaded.kv_blocks - 1) * settings.block_size,
         weight_bytes=loaded.weight_bytes,
         kv_bytes=loaded.kv_bytes,
+        tool_format=intake.tool_format,
     )
     capacity = Capacity(
         rows=settings.max_num_seqs,
@@ -67,7 +69,6 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
         stages=settings.pipeline_parallel_size,
         adapter_slots=settings.max_loras if settings.enable_lora else 0,
     )
-    intake = Intake(settings, folder, tokenizer, facts.vocab_size, length)
     return Model(
         info,
         facts,

@@ -16,6 +16,8 @@ class ModelInfo:
     """How many tokens the KV cache holds."""
     weight_bytes: int
     kv_bytes: int
+    tool_format: str | None = None
+    """`hermes`, `llama3` or `other`; None if the chat template takes no tools."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """A checkpoint's chat templates, from whichever file holds them."""
 
 import os
+import re
 
 from bulkhead.engine.chat.messages import serialize
 from bulkhead.engine.sandbox import Sandbox
@@ -17,6 +18,17 @@ class ChatTemplate:
         self._named_tokens = files.named_tokens
         self._sandbox = sandbox
         self._templates = _read_templates(files)
+
+    @property
+    def tool_format(self) -> str | None:
+        """How the model was taught to call tools. None if its template shows it none."""
+        template = self._templates.get("tool_use") or self._templates.get("default", "")
+        if not re.search(r"\btools\b", template):
+            return None
+        # Some families put XML, not JSON, between the same tags.
+        if "<tool_call>" in template and not re.search("<function=|<arg_key>", template):
+            return "hermes"
+        return "llama3" if "ipython" in template and '"parameters"' in template else "other"
 
     def render(self, chat: Chat) -> str:
         """The prompt for the assistant's next turn. It has its own start token, if it needs one."""
