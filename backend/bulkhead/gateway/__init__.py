@@ -1,0 +1,1 @@
+"""The OpenAI-style API: a process of its own, and a gRPC client of Triton."""

@@ -1,0 +1,105 @@
+"""The routes. They run behind the door, which has read the body and turns errors into answers."""
+
+import time
+from collections.abc import Collection
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.types import ASGIApp
+
+from bulkhead.client import AsyncClient
+from bulkhead.errors import Unavailable
+from bulkhead.gateway import chat, completions, embeddings
+from bulkhead.gateway.catalog import Catalog, Description, Target
+from bulkhead.gateway.door import Visit
+from bulkhead.gateway.fields import Body, read_body
+from bulkhead.gateway.refusals import Refusal
+from bulkhead.gateway.replies import json_response
+from bulkhead.values import show
+
+
+class _App(FastAPI):
+    def build_middleware_stack(self) -> ASGIApp:
+        """Without the outermost layer, which would answer 500 before an error reached the door."""
+        stack = super().build_middleware_stack()
+        return stack.app if isinstance(stack, ServerErrorMiddleware) else stack
+
+
+def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
+    app = _App(openapi_url=None, redirect_slashes=False)
+    started = int(time.time())
+
+    async def read(request: Request, keys: Collection[str]) -> tuple[Target, Body]:
+        visit: Visit = request.scope["visit"]
+        body = read_body(bytes(visit.body), keys)
+        target = await catalog.find(body["model"])
+        visit.model = target.model
+        return target, body
+
+    def entry(target: Target, description: Description) -> Body:
+        return {
+            "id": target.id,
+            "object": "model",
+            "created": started,
+            "owned_by": "bulkhead",
+            "parent": None if target.adapter is None else target.model,
+            "max_model_len": description.max_model_len,
+        }
+
+    @app.post("/v1/completions")
+    async def post_completion(request: Request) -> Response:
+        return await completions.complete(client, *await read(request, completions.KEYS))
+
+    @app.post("/v1/chat/completions")
+    async def post_chat(request: Request) -> Response:
+        return await chat.chat(client, catalog, *await read(request, chat.KEYS))
+
+    @app.post("/v1/embeddings")
+    async def post_embeddings(request: Request) -> Response:
+        return await embeddings.embed(client, *await read(request, embeddings.KEYS))
+
+    @app.get("/v1/models")
+    async def get_models() -> Response:
+        models = await catalog.describe_all()
+        if models and all(description.state == "unreachable" for description in models.values()):
+            raise Unavailable(next(iter(models.values())).reason)
+        data = [
+            entry(Target(model, adapter), description)
+            for model, description in models.items()
+            if description.serves
+            for adapter in (None, *description.adapters)
+        ]
+        return json_response({"object": "list", "data": data})
+
+    @app.get("/v1/models/{name:path}")
+    async def get_model(name: str) -> Response:
+        target = await catalog.find(name)
+        return json_response(entry(target, await catalog.describe_serving(target.model)))
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    async def get_health() -> Response:
+        return _health(await catalog.describe_all())
+
+    @app.api_route("/health/{model}", methods=["GET", "HEAD"])
+    async def get_model_health(model: str) -> Response:
+        known = model in await catalog.names()
+        return _health({model: await catalog.describe(model) if known else Description("unloaded")})
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        routes = "/v1/models, /v1/completions, /v1/chat/completions, /v1/embeddings and /health"
+        asked = f"{request.method} {show(request.scope['path'])}"
+        response = Refusal(
+            error.status_code, "no_route", f"there is no {asked}; the routes are {routes}"
+        ).response()
+        response.headers.update(error.headers or {})
+        return response
+
+    return app
+
+
+def _health(models: dict[str, Description]) -> Response:
+    healthy = bool(models) and all(description.serves for description in models.values())
+    states = {model: description.state for model, description in models.items()}
+    return json_response({"healthy": healthy, "models": states}, 200 if healthy else 503)

@@ -1,0 +1,159 @@
+"""Which Bulkhead models the server has, and how each one is.
+
+Triton's repository index is among the calls that `serve` restricts, so names come from its statistics.
+Those leave out a model that has unloaded itself, which is why a name, once seen, is kept.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import grpc
+import msgspec
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from bulkhead.client import AsyncClient
+from bulkhead.client.wire import read_chunk, streaming_method, transport_error
+from bulkhead.errors import BulkheadError, Unavailable
+from bulkhead.gateway.refusals import Refusal, is_model_gone
+from bulkhead.values import show
+
+ANSWER_TIMEOUT_S = 5.0
+LOST_AFTER_S = 30.0
+_FRESH_S = 0.2
+
+T = TypeVar("T")
+
+
+class Description(msgspec.Struct):
+    state: str
+    """The engine's; or `unavailable`, `unloaded`, `unresponsive` or `unreachable`."""
+    max_model_len: int = 0
+    adapters: list[str] = []
+    tool_format: str | None = None
+    reason: str = ""
+
+    @property
+    def serves(self) -> bool:
+        """During a recovery requests only wait."""
+        return self.state in ("ready", "recovering")
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    model: str
+    adapter: str | None = None
+
+    @property
+    def id(self) -> str:
+        return self.model if self.adapter is None else f"{self.model}:{self.adapter}"
+
+
+class _Question(Generic[T]):
+    """However many ask, the server is asked once at a time and a few times a second."""
+
+    def __init__(self, ask: Callable[[], Coroutine[Any, Any, T]]) -> None:
+        self._ask = ask
+        self._task: asyncio.Task[T] | None = None
+        self._asked = 0.0
+
+    async def answer(self) -> T:
+        if self._task is None or (self._task.done() and time.monotonic() > self._asked + _FRESH_S):
+            self._task, self._asked = asyncio.create_task(self._ask()), time.monotonic()
+        return await asyncio.shield(self._task)
+
+
+class Catalog:
+    def __init__(self, client: AsyncClient, only: Sequence[str]) -> None:
+        """With no names in `only`, it holds every Bulkhead model that it comes to see."""
+        self._client = client
+        self._triton = service_pb2_grpc.GRPCInferenceServiceStub(client.channel)
+        self._infer = streaming_method(client.channel)
+        self._models = {name: _Question(partial(self._describe, name)) for name in only}
+        self._survey = None if only else _Question(self._look_around)
+        self._silent_since: dict[str, float] = {}
+
+    async def names(self) -> list[str]:
+        """Raises only if the server has never shown a model and cannot be asked."""
+        if self._survey and (error := await self._survey.answer()) and not self._models:
+            raise Unavailable(error.reason)
+        return sorted(self._models)
+
+    async def describe(self, model: str) -> Description:
+        return await self._models[model].answer()
+
+    async def describe_all(self) -> dict[str, Description]:
+        names = await self.names()
+        return dict(zip(names, await asyncio.gather(*map(self.describe, names)), strict=True))
+
+    async def describe_serving(self, model: str) -> Description:
+        description = await self.describe(model)
+        if not description.serves:
+            raise Unavailable(f"the model {show(model)} is {description.state}: {description.reason}")
+        return description
+
+    async def find(self, name: str) -> Target:
+        """A model that has been seen before costs no call."""
+        model, colon, adapter = name.partition(":")
+        if name not in self._models and model not in self._models:
+            await self.names()
+        if name in self._models:
+            return Target(name)
+        known = sorted(self._models)
+        if colon and model in self._models:
+            adapters = (await self.describe_serving(model)).adapters
+            if adapter in adapters:
+                return Target(model, adapter)
+            known = [model, *(Target(model, each).id for each in adapters)]
+        listed = ", ".join(map(show, known[:10])) or "none"
+        raise Refusal(
+            404, "model_not_found", f"there is no model {show(name)}; this server has {listed}", "model"
+        )
+
+    async def is_lost(self, model: str) -> bool:
+        """Whether its stub has died. Triton leaves such a model's streams open for ever."""
+        description = await self.describe(model)
+        silent_s = time.monotonic() - self._silent_since.get(model, time.monotonic())
+        return silent_s > LOST_AFTER_S or description.reason.startswith("Failed to process")
+
+    async def _look_around(self) -> BulkheadError | None:
+        try:
+            statistics = await self._triton.ModelStatistics(
+                service_pb2.ModelStatisticsRequest(), timeout=ANSWER_TIMEOUT_S
+            )
+            for name in {entry.name for entry in statistics.model_stats} - self._models.keys():
+                metadata = await self._triton.ModelMetadata(
+                    service_pb2.ModelMetadataRequest(name=name), timeout=ANSWER_TIMEOUT_S
+                )
+                if {"describe", "messages"} <= {tensor.name for tensor in metadata.inputs}:
+                    self._models[name] = _Question(partial(self._describe, name))
+        except grpc.RpcError as error:
+            return transport_error(error, self._client.address)
+        return None
+
+    async def _describe(self, model: str) -> Description:
+        message = service_pb2.ModelInferRequest(model_name=model, raw_input_contents=[b"\1"])
+        message.inputs.add(name="describe", datatype="BOOL", shape=[1])
+        silent_since = self._silent_since.get(model, time.monotonic())
+        call = self._infer(message, timeout=ANSWER_TIMEOUT_S)
+        try:
+            (response,) = [response async for response in call]
+            if response.error_message:
+                read_chunk(response)
+            # A string tensor starts with its length.
+            found = msgspec.json.decode(response.infer_response.raw_output_contents[0][4:], type=Description)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                self._silent_since[model] = silent_since
+                return Description("unresponsive", reason=f"it did not answer in {ANSWER_TIMEOUT_S:g} s")
+            found = Description("unreachable", reason=transport_error(error, self._client.address).reason)
+        except BulkheadError as error:
+            state = "unloaded" if is_model_gone(error) else "unavailable"
+            found = Description(state, reason=error.reason)
+        except (ValueError, IndexError):
+            found = Description("unavailable", reason="its answer is not that of a Bulkhead model")
+        self._silent_since.pop(model, None)
+        return found

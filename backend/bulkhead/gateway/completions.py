@@ -1,0 +1,96 @@
+"""`/v1/completions`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.responses import Response
+
+from bulkhead import limits, values
+from bulkhead.client import AsyncClient, Chunk, Request, Sample
+from bulkhead.gateway import fields, logprobs
+from bulkhead.gateway.catalog import Target
+from bulkhead.gateway.fields import Body
+from bulkhead.gateway.replies import Job, reply
+
+KEYS = {*fields.GENERATION_KEYS, "prompt", "echo", "logprobs"}
+MAX_PROMPTS = 256
+
+
+async def complete(client: AsyncClient, target: Target, body: Body) -> Response:
+    prompts = fields.read_prompts("prompt", body.get("prompt"), MAX_PROMPTS)
+    sampling = fields.read_sampling(body, target)
+    if (schema := fields.read_answer_schema(body)) is not None:
+        fields.constrain(sampling, {"json": schema}, "response_format")
+    echo = fields.flag(body, "echo")
+    returns = []
+    if scored := body.get("logprobs", False) is not False:
+        top = values.integer(0, limits.MAX_LOGPROBS)("logprobs", body["logprobs"])
+        returns = ["logprobs", "prompt_logprobs"] if echo else ["logprobs"]
+        sampling |= dict.fromkeys(returns, top)
+    # This is how a text is scored. The model makes one token at least, which is then dropped.
+    if prompt_only := echo and body.get("max_tokens") == 0:
+        sampling["max_tokens"] = 1
+    stream = fields.flag(body, "stream")
+    requests = [Request(prompt, sampling, stream, returns, target.model) for prompt in prompts]
+
+    async def choices(number: int, first: Chunk) -> list[_Choice]:
+        shown = None
+        if echo:
+            positions = [position for position in first.prompt_logprobs or () if position]
+            shown = _Echo(await _prompt_text(client, requests[number]), positions)
+        if prompt_only:
+            for sample in first.samples:
+                sample.text, sample.num_tokens, sample.logprobs, sample.finish_reason = "", 0, [], "length"
+        n = len(first.samples)
+        return [_Choice(number * n + index, scored, shown) for index in range(n)]
+
+    return await reply(client, Job(target.id, "cmpl", "text_completion", requests, choices), body)
+
+
+@dataclass(frozen=True, slots=True)
+class _Echo:
+    text: str
+    positions: list[logprobs.Position]
+    """From the second token on."""
+
+    def first_token(self) -> str:
+        """The model does not name it, so it is what the others leave of the text."""
+        rest, broken, _ = "".join(logprobs.token_texts(self.positions)).partition("\ufffd")
+        return self.text[: max(self.text.find(rest) if broken else self.text.rfind(rest), 0)]
+
+
+class _Choice:
+    def __init__(self, index: int, scored: bool, echo: _Echo | None) -> None:
+        self._index, self._scored, self._echo = index, scored, echo
+        self._offset = 0
+
+    def whole(self, sample: Sample) -> Body:
+        text, positions, scores = sample.text, sample.logprobs, None
+        echo, self._echo = self._echo, None
+        if echo:
+            text, positions = echo.text + text, echo.positions + positions
+        if self._scored:
+            scores = logprobs.for_completion(positions, self._offset, echo.first_token() if echo else None)
+            self._offset += sum(map(len, scores["tokens"]))
+        return {"index": self._index, "text": text, "logprobs": scores, "finish_reason": sample.finish_reason}
+
+    def delta(self, sample: Sample) -> Body | None:
+        return self.whole(sample) if sample.text or sample.logprobs or sample.finish_reason else None
+
+
+class _Echoed(Request):
+    def message(self, model: str) -> Any:
+        message = super().message(model)
+        at = [tensor.name for tensor in message.inputs].index("exclude_input_in_output")
+        message.raw_input_contents[at] = b"\0"
+        return message
+
+
+async def _prompt_text(client: AsyncClient, request: Request) -> str:
+    """Only the model has the tokenizer. It has just seen these tokens, so they come from its cache."""
+    if isinstance(request.prompt, str):
+        return request.prompt
+    kept = ("lora_name", "truncate_prompt_tokens", "priority")
+    sampling = {key: request.sampling[key] for key in kept if key in request.sampling}
+    sampling |= {"max_tokens": 1, "detokenize": False}
+    return (await client.generate(_Echoed(request.prompt, sampling, False, (), request.model))).text

@@ -1,0 +1,51 @@
+"""`/v1/embeddings`."""
+
+import asyncio
+import base64
+import struct
+
+import msgspec
+from starlette.responses import Response
+
+from bulkhead import values
+from bulkhead.client import AsyncClient, Request
+from bulkhead.errors import Unsupported
+from bulkhead.gateway import fields
+from bulkhead.gateway.catalog import Target
+from bulkhead.gateway.fields import Body
+from bulkhead.gateway.replies import json_response
+
+KEYS = {"input", "dimensions", "encoding_format"}
+MAX_INPUTS = 2048
+_AT_ONCE = 64
+
+
+async def embed(client: AsyncClient, target: Target, body: Body) -> Response:
+    if target.adapter is not None:
+        raise Unsupported(f"an adapter gives no embeddings; name the model {values.show(target.model)}")
+    prompts = fields.read_prompts("input", body.get("input"), MAX_INPUTS)
+    encoding = values.one_of("float", "base64")("encoding_format", body.get("encoding_format", "float"))
+    pooling = (
+        {"dimensions": values.integer(1)("dimensions", body["dimensions"])} if "dimensions" in body else {}
+    )
+    data: list[Body] = [{"object": "embedding", "index": index} for index in range(len(prompts))]
+    waiting = zip(prompts, data, strict=True)
+    tokens = 0
+
+    async def work() -> None:
+        nonlocal tokens
+        for prompt, entry in waiting:
+            answer = await client.generate(Request(prompt, pooling, model=target.model, embed=True))
+            tokens += answer.num_input_tokens
+            entry["embedding"] = msgspec.Raw(answer.text) if encoding == "float" else _packed(answer.text)
+
+    async with asyncio.TaskGroup() as group:
+        for _ in range(min(len(prompts), _AT_ONCE)):
+            group.create_task(work())
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return json_response({"object": "list", "data": data, "model": target.id, "usage": usage})
+
+
+def _packed(text: str) -> str:
+    vector = msgspec.json.decode(text, type=list[float])
+    return base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()

@@ -1,0 +1,102 @@
+"""The gateway from its first request to its last: the HTTP server, the watch on models, and signals."""
+
+import asyncio
+import contextlib
+import gc
+import signal
+import socket
+from collections.abc import Callable, Iterator, Sequence
+
+import uvicorn
+import uvloop
+
+from bulkhead.client import AsyncClient
+from bulkhead.errors import Unavailable
+from bulkhead.gateway.app import make_app
+from bulkhead.gateway.catalog import Catalog
+from bulkhead.gateway.door import REQUEST_TIMEOUT_S, Door
+from bulkhead.gateway.refusals import Refusal
+from bulkhead.values import show
+
+_WATCH_S = 2.0
+_FLUSH_S = 3
+_KEEP_ALIVE_S = 620
+"""Longer than clients and load balancers keep a connection, so that it is they who close it."""
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """uvicorn's own drain would close the port at once, and cut late streams off with no word."""
+        yield
+
+
+def run(
+    listener: socket.socket,
+    address: str,
+    models: Sequence[str],
+    key: str | None,
+    exit_timeout_s: float,
+    on_ready: Callable[[], object],
+) -> None:
+    """Serve on `listener`, in front of the Triton at `address`, until a signal ends it."""
+
+    async def main() -> None:
+        async with AsyncClient(address, timeout_s=REQUEST_TIMEOUT_S) as client:
+            catalog = Catalog(client, models)
+            door = Door(make_app(client, catalog), key)
+            server = _Server(_config(door))
+            tasks = [asyncio.create_task(_watch(catalog, door))]
+
+            async def drain(timeout_s: float) -> None:
+                await door.drain(timeout_s)
+                server.should_exit = True
+
+            def stop(timeout_s: float) -> None:
+                door.shut()
+                tasks.append(asyncio.create_task(drain(timeout_s)))
+
+            loop = asyncio.get_running_loop()
+            loop.add_signal_handler(signal.SIGINT, stop, 0)
+            loop.add_signal_handler(signal.SIGTERM, stop, exit_timeout_s)
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+                loop.add_signal_handler(signal.SIGHUP, stop, exit_timeout_s)
+            # What exists now stays for good, and need not be walked by every full collection.
+            gc.freeze()
+            on_ready()
+            await server.serve([listener])
+            for task in tasks:
+                task.cancel()
+
+    uvloop.run(main())
+
+
+def _config(door: Door) -> uvicorn.Config:
+    return uvicorn.Config(
+        door,
+        interface="asgi3",
+        # uvicorn's other parser puts no bound on a request's headers.
+        http="h11",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=_FLUSH_S,
+    )
+
+
+async def _watch(catalog: Catalog, door: Door) -> None:
+    """Learn of models while they are loaded, and end the requests that wait for one that is lost."""
+    while True:
+        with contextlib.suppress(Unavailable):
+            await catalog.names()
+        for model in {visit.model for visit in door.visits if visit.model}:
+            if await catalog.is_lost(model):
+                reason = f"the model {show(model)} no longer answers; try another replica"
+                for visit in door.visits:
+                    if visit.model == model:
+                        visit.cut(Refusal(503, "unavailable", reason))
+        await asyncio.sleep(_WATCH_S)

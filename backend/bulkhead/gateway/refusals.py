@@ -1,0 +1,67 @@
+"""Errors in OpenAI's shape, with the status that tells a client whether to try again."""
+
+import json
+import logging
+import re
+import traceback
+
+from starlette.responses import Response
+
+from bulkhead.errors import BulkheadError
+
+log = logging.getLogger("bulkhead")
+
+_STATUSES = {
+    "INVALID_ARG": 400,
+    "UNSUPPORTED": 400,
+    "NOT_FOUND": 404,
+    "UNAVAILABLE": 503,
+    "CANCELLED": 503,
+    "DEADLINE_EXCEEDED": 504,
+}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_TOO_LONG = re.compile(r"the prompt has .* tokens and this model takes")
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.message, self.param = status, code, message, param
+
+    def body(self) -> bytes:
+        kind = "server" if self.status >= 500 else "rate_limit" if self.status == 429 else "invalid_request"
+        error = {"message": self.message, "type": f"{kind}_error", "param": self.param, "code": self.code}
+        return json.dumps({"error": error}).encode()
+
+    def response(self) -> Response:
+        return Response(self.body(), self.status, _HEADERS.get(self.status), "application/json")
+
+    def event(self) -> bytes:
+        """For a stream whose status has gone out already."""
+        return b"data: " + self.body() + b"\n\n"
+
+
+def refusal_for(error: BaseException) -> Refusal:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, Refusal):
+        return error
+    if not isinstance(error, BulkheadError):
+        # Without the error's own text, which may quote a prompt.
+        where = "".join(traceback.format_tb(error.__traceback__))
+        log.error("A request failed in the gateway with %s:\n%s", type(error).__name__, where)
+        return Refusal(500, "internal", f"the gateway failed with {type(error).__name__}; see its log")
+    # A gRPC stream delivers only an error's text, so these kinds are told by their words.
+    reason = error.reason
+    if reason.startswith("the queue is full"):
+        return Refusal(429, "rate_limit_exceeded", reason)
+    if _TOO_LONG.match(reason):
+        return Refusal(400, "context_length_exceeded", reason)
+    if is_model_gone(error):
+        return Refusal(503, "unavailable", f"the model is not loaded: {reason}")
+    return Refusal(_STATUSES.get(error.code, 500), error.code.lower(), reason)
+
+
+def is_model_gone(error: BulkheadError) -> bool:
+    """Triton's own words for a model that has been unloaded, or whose stub has died."""
+    return error.reason.startswith(("Request for unknown model", "Failed to process the request"))

@@ -1,0 +1,139 @@
+"""Running a generation, and answering with one JSON object or with server-sent events."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec.json import encode
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from bulkhead.client import AsyncClient, Chunk, Request, Sample
+from bulkhead.errors import Unavailable
+from bulkhead.gateway.fields import Body, flag, read_object
+
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Choice(Protocol):
+    """One sample, in a route's own shape."""
+
+    def whole(self, sample: Sample) -> Body: ...
+
+    def delta(self, sample: Sample) -> Body | None:
+        """None if there is nothing to tell yet."""
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    model: str
+    id_prefix: str
+    kind: str
+    requests: Sequence[Request]
+    """One for each prompt."""
+    choices: Callable[[int, Chunk], Awaitable[Sequence[Choice]]]
+    """For the samples of the request with that number, given its first response."""
+
+    def head(self) -> Body:
+        identity = f"{self.id_prefix}-{secrets.token_hex(12)}"
+        return {"id": identity, "object": self.kind, "created": int(time.time()), "model": self.model}
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(encode(content), status, media_type="application/json")
+
+
+async def reply(client: AsyncClient, job: Job, body: Body) -> Response:
+    known = ("include_usage", "continuous_usage_stats", "include_obfuscation")
+    options = read_object("stream_options", body.get("stream_options", {}), *known)
+    if job.requests[0].stream:
+        return _Events(client, job, flag(options, "include_usage"), flag(options, "continuous_usage_stats"))
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(client.generate(request)) for request in job.requests]
+    answers = [task.result() for task in tasks]
+    choices = []
+    for number, answer in enumerate(answers):
+        if not all(sample.finish_reason for sample in answer.samples):
+            raise _cut_short()
+        pairs = zip(await job.choices(number, answer), answer.samples, strict=True)
+        choices += [choice.whole(sample) for choice, sample in pairs]
+    usage = _usage(sum(a.num_input_tokens for a in answers), sum(a.num_tokens for a in answers))
+    return json_response(job.head() | {"choices": choices, "usage": usage})
+
+
+class _Events(Response):
+    """The status waits for each prompt's first response, so that a refusal is never a 200.
+
+    An error after that reaches the door, which sends it as the last event.
+    """
+
+    def __init__(self, client: AsyncClient, job: Job, final_usage: bool, running_usage: bool) -> None:
+        super().__init__()
+        self._client, self._job = client, job
+        self._final_usage, self._running_usage = final_usage, running_usage
+        self._opening = b"data: " + encode(job.head())[:-1] + b',"choices":['
+        self._closing = b'],"usage":null}\n\n' if final_usage else b"]}\n\n"
+        self._prompt_tokens = self._new_tokens = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        streams = [self._client.stream(request) for request in self._job.requests]
+        async with AsyncExitStack() as stack:
+            for stream in streams:
+                stack.push_async_callback(stream.aclose)
+            async with asyncio.TaskGroup() as group:
+                starts = [group.create_task(self._start(*numbered)) for numbered in enumerate(streams)]
+            await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+            async with asyncio.TaskGroup() as group:
+                for stream, start in zip(streams, starts, strict=True):
+                    group.create_task(self._relay(stream, *start.result(), send))
+        last = self._opening + self._closing_with_usage() if self._final_usage else b""
+        await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+    async def _start(
+        self, number: int, stream: AsyncGenerator[Chunk, None]
+    ) -> tuple[Chunk, Sequence[Choice]]:
+        if (first := await anext(stream, None)) is None:
+            raise _cut_short()
+        self._prompt_tokens += first.num_input_tokens
+        return first, await self._job.choices(number, first)
+
+    async def _relay(
+        self, stream: AsyncGenerator[Chunk, None], chunk: Chunk | None, choices: Sequence[Choice], send: Send
+    ) -> None:
+        """The path of every token: one write for each response of Triton's, however much it holds."""
+        running = dict(enumerate(choices))
+        while chunk is not None:
+            events = b""
+            for index, sample in enumerate(chunk.samples):
+                if (choice := running.get(index)) is None:
+                    continue
+                if sample.finish_reason:
+                    del running[index]
+                self._new_tokens += sample.num_tokens
+                if (delta := choice.delta(sample)) is not None:
+                    closing = self._closing_with_usage() if self._running_usage else self._closing
+                    events += self._opening + encode(delta) + closing
+            if events:
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+            chunk = await anext(stream, None)
+        if running:
+            raise _cut_short()
+
+    def _closing_with_usage(self) -> bytes:
+        return b'],"usage":' + encode(_usage(self._prompt_tokens, self._new_tokens)) + b"}\n\n"
+
+
+def _usage(prompt: int, new: int) -> Body:
+    return {"prompt_tokens": prompt, "completion_tokens": new, "total_tokens": prompt + new}
+
+
+def _cut_short() -> Unavailable:
+    return Unavailable("the server ended the request before its last token; try again")

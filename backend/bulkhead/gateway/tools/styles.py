@@ -1,0 +1,29 @@
+"""How each family of models writes a call."""
+
+from dataclasses import dataclass
+
+from bulkhead.errors import Unsupported
+
+
+@dataclass(frozen=True, slots=True)
+class Style:
+    opener: str
+    closer: str
+    arguments_key: str
+    tagged: bool
+    """Calls stand between the two marks, anywhere in the answer. Else the marks may be left out, and the
+    answer is either text or calls."""
+
+
+HERMES = Style("<tool_call>", "</tool_call>", "arguments", tagged=True)
+LLAMA3 = Style("<|python_tag|>", ";", "parameters", tagged=False)
+
+
+def style_for(tool_format: str | None, required: bool) -> Style:
+    """A grammar can hold any model to the Hermes style, and one that knows of no tools is told of it."""
+    if tool_format not in ("hermes", "llama3", None) and not required:
+        raise Unsupported(
+            "this model writes tool calls in a format that the gateway cannot read; "
+            "set tool_choice to required, to none or to one function"
+        )
+    return LLAMA3 if tool_format == "llama3" else HERMES
