@@ -15,6 +15,7 @@ COMMANDS = {
     "generate": "continue a prompt, with no server",
     "chat": "chat with a running server",
     "status": "show a running server's models, ranks, queue and speed",
+    "probe": "fail if a model has unloaded or its stub has died: a liveness probe",
     "doctor": "check that this machine can serve",
     "bench": "measure the throughput and latency of a running server",
     "drill": "freeze and kill ranks of a server of its own, and show what clients saw",

@@ -1,0 +1,97 @@
+"""`bulkhead probe`: the liveness probe. It sends no request, so a full queue cannot fail it.
+
+When a stub dies, Triton goes on calling its model ready and showing its last metrics. Only the process
+table tells, so the probe runs beside the server.
+"""
+
+import contextlib
+import http.client
+import re
+from pathlib import PurePath
+
+import psutil
+
+from bulkhead.cli.addresses import add_address, address, port
+from bulkhead.cli.arguments import Parser
+from bulkhead.cli.screen import one_line, show
+from bulkhead.errors import Unavailable
+
+_TIMEOUT_S = 10.0
+_ALIVE = ("ready", "recovering")
+_HALTED = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD, psutil.STATUS_STOPPED)
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("probe", epilog="Run it in the server's container, or on its host as the same user.")
+    parser.add_argument("models", metavar="NAME", nargs="*", help="default: each one that was ever loaded")
+    add_address(parser, "metrics")
+    options = parser.parse(arguments)
+    page = _fetch(address(options, "metrics"))
+    # Counters outlast an unload, and gauges do not.
+    models = options.models or sorted(
+        {labels["model"] for labels, _ in _series(page, "bulkhead_steps_total")}
+    )
+    if not models:
+        raise Unavailable("the server has loaded no Bulkhead model")
+    stubs = _stubs(port(options, "metrics"))
+    for model in models:
+        states = [
+            labels["state"]
+            for labels, value in _series(page, "bulkhead_state")
+            if labels["model"] == model and value == "1"
+        ]
+        if not states:
+            raise Unavailable(f"model {model} is not loaded; if it was, bulkhead incidents tells why")
+        # Each version and each instance of a model has a state and a stub.
+        if sum(_serves(stub, model) for stub in stubs) < len(states):
+            raise Unavailable(f"the stub of model {model} has died or is stopped; restart the server")
+        if ill := next((state for state in states if state not in _ALIVE), None):
+            raise Unavailable(f"model {model} is in the state {ill}; bulkhead incidents may tell why")
+        show(one_line(f"{model} is {states[0]}"))
+
+
+def _fetch(where: str) -> str:
+    # Not by bulkhead.client, whose imports take longer than all the rest.
+    try:
+        with contextlib.closing(http.client.HTTPConnection(where, timeout=_TIMEOUT_S)) as connection:
+            connection.request("GET", "/metrics")
+            return connection.getresponse().read().decode(errors="replace")
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise Unavailable(f"cannot read the metrics at {where}: {error}") from None
+
+
+def _series(page: str, name: str) -> list[tuple[dict[str, str], str]]:
+    return [
+        (dict(re.findall(r'(\w+)="((?:[^"\\]|\\.)*)"', labels)), value)
+        for labels, value in re.findall(rf"^{name}{{(.*)}} (\S+)$", page, re.MULTILINE)
+    ]
+
+
+def _stubs(metrics_port: int) -> list[list[str]]:
+    """The command lines of the working stubs of the server that listens there."""
+    stubs = []
+    for child in _server(metrics_port).children():
+        with contextlib.suppress(psutil.Error):
+            if child.name().startswith("triton_python_b") and child.status() not in _HALTED:
+                stubs.append(child.cmdline())
+    return stubs
+
+
+def _server(metrics_port: int) -> psutil.Process:
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.name() == "tritonserver" and any(
+                held.status == psutil.CONN_LISTEN and held.laddr.port == metrics_port
+                for held in process.net_connections("tcp")
+            ):
+                return process
+    raise Unavailable(
+        f"no tritonserver in sight listens on port {metrics_port}; run the probe beside it, as the same user"
+    )
+
+
+def _serves(stub: list[str], model: str) -> bool:
+    """By the path of its model.py; or, since a cloud repository's is a temporary one, by its instance."""
+    return any(PurePath(word).parent.parent.name == model for word in stub[1:2]) or any(
+        re.fullmatch(rf"{re.escape(model)}_\d+_\d+", word) for word in stub
+    )
