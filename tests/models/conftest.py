@@ -2,9 +2,23 @@ import functools
 import shutil
 
 import pytest
+import torch
 
+from bulkhead.models import families
+from bulkhead.settings import Settings
 from tests.checkpoints import write_checkpoint
+from tests.models.editing import edit_config
+from tests.models.quantized import write_quantized
 from tests.models.variants import VARIANTS
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _one_thread():
+    """At these sizes torch's threads only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")
@@ -22,3 +36,20 @@ def variant(tmp_path_factory):
 @pytest.fixture
 def copy_of(variant, tmp_path):
     return lambda name: shutil.copytree(variant(name), tmp_path / name)
+
+
+@pytest.fixture(scope="session")
+def quantized(tmp_path_factory):
+    """Gives the folders of a checkpoint in a quantized format, and of its plain twin."""
+    return functools.cache(lambda name: write_quantized(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture
+def config_of(variant, tmp_path):
+    """Describes a variant from its config.json alone, with these changes."""
+
+    def describe(name, settings=None, /, **changes):
+        shutil.copy(variant(name) / "config.json", tmp_path)
+        return families.describe(edit_config(tmp_path, **changes), Settings(model=name, **settings or {}))
+
+    return describe

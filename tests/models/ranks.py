@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from bulkhead.engine.adapter_files import read_adapter
 from bulkhead.models import families
 from bulkhead.models.blueprint import Blueprint
 from bulkhead.models.decoder import Decoder
@@ -17,6 +18,7 @@ from bulkhead_kernels.operands import Batch
 MAX_TOKENS = 64
 ROWS = 4
 BLOCKS_IN_ROW = 6
+LORA = {"enable_lora": True, "max_loras": 3, "max_lora_rank": 9}
 
 
 @functools.cache
@@ -40,6 +42,21 @@ def load(plan):
     weights = plan.lay_out(zeros)
     plan.fill(weights, lambda: None)
     return weights
+
+
+def allocations(plan):
+    asked = []
+
+    def count(shape, dtype):
+        asked.append(torch.empty(shape, dtype=dtype, device="meta"))
+        return asked[-1]
+
+    plan.lay_out(count)
+    return asked
+
+
+def weight_bytes(plan):
+    return sum(tensor.nbytes for tensor in allocations(plan))
 
 
 class Meeting:
@@ -100,6 +117,11 @@ class Ranks:
         self.tables = order.int().view(ROWS, BLOCKS_IN_ROW)
         self.lengths = [0] * ROWS
 
+    def commit(self, slot, adapter):
+        modules = read_adapter(adapter, self.plans[0].description.facts(), LORA["max_lora_rank"]).modules()
+        for decoder in self.decoders:
+            decoder.load_adapter(slot, modules)
+
     def on_each(self, action):
         def run(decoder):
             with self.meeting.turn:
@@ -138,11 +160,11 @@ class Ranks:
 
         return self.on_each(run).split([len(chunk) for chunk in chunks])
 
-    def greedy(self, prompts, count, slots=None):
-        """Prefill in two chunks, then decode: each sequence, and the logits after all but its last token."""
+    def greedy(self, prompts, count, slots=None, first_chunk=3):
+        """Prefill in chunks, then decode: each sequence, and the logits after all but its last token."""
         self.lengths = [0] * ROWS
-        steps = [self.step([prompt[:3] for prompt in prompts], slots)]
-        chunks, sequences = [prompt[3:] for prompt in prompts], [list(prompt) for prompt in prompts]
+        steps = [self.step([prompt[:first_chunk] for prompt in prompts], slots)] if first_chunk else []
+        chunks, sequences = [prompt[first_chunk:] for prompt in prompts], [list(prompt) for prompt in prompts]
         for _ in range(count):
             steps.append(self.step(chunks, slots))
             chunks = [[int(logits[-1].argmax())] for logits in steps[-1]]

@@ -16,7 +16,7 @@ from bulkhead.errors import InvalidArgument, NotFound
 from bulkhead.models.tensor_files import Entry, list_tensors
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-_FILES = {"safetensors": ("model.safetensors",), "pt": ("pytorch_model.bin",)}
+_FILES: dict[str, tuple[str, ...]] = {"safetensors": ("model.safetensors",), "pt": ("pytorch_model.bin",)}
 _FILES["auto"] = _FILES["safetensors"] + _FILES["pt"]
 
 

@@ -111,7 +111,7 @@ class Description:
     embedding_scale: float = 1.0
     attention_cap: float = 0.0
     logit_cap: float = 0.0
-    logit_scale: float = 1.0
+    overflows_float16: bool = False
 
     # `describe` fills in the rest, which is the same for all families.
     dtype: str = "float32"

@@ -1,5 +1,6 @@
 """Gives each of a rank's weights its memory, and notes how to fill it from the checkpoint."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -38,17 +39,14 @@ class Placement:
         self,
         model: Description,
         checkpoint: Checkpoint,
-        prefix: str,
+        stored_name: Callable[[str], str],
         kernels: Kernels,
         allocate: Allocate,
         encoding_for: Callable[[torch.dtype], Encoding],
     ) -> None:
         self.loads: list[Load] = []
-        self._model, self._checkpoint, self._prefix = model, checkpoint, prefix
+        self._model, self._checkpoint, self._stored_name = model, checkpoint, stored_name
         self._kernels, self._allocate, self._encoding_for = kernels, allocate, encoding_for
-
-    def _stored_name(self, module: str) -> str:
-        return module if module == self._model.names.head else self._prefix + module
 
     def source(self, piece: Slice, rounding: Scheme | None = None, transposed: bool = False) -> Sourced:
         name, scheme = self._stored_name(piece.module), self._model.stored_scheme
@@ -76,10 +74,10 @@ class Placement:
         products = []
         for (_, columns), alike in itertools.groupby(parts, _kind):
             members = list(alike)
-            matrix, order = self.stack([members]), None
+            matrix, order = self._stack([members]), None
             if columns.order:
                 order = self._allocate((columns.count,), torch.int32)
-                self._copy(order, lambda columns=columns: torch.tensor(columns.order))  # type: ignore[misc]
+                self._copy(order, functools.partial(torch.tensor, columns.order))
             products.append(Product(matrix, self._bias(members, bias, adds_bias), order))
         return Linear(tuple(piece for piece, _ in parts), tuple(products))
 
@@ -117,14 +115,18 @@ class Placement:
         self.loads.append(check)
 
     def stack(self, members: Sequence[Sequence[Sourced]]) -> Matrix:
+        """Experts, or one table: their kernels take one encoding, with the inputs in their own order."""
+        for piece, source in itertools.chain(*members):
+            if _kind((piece, source)) != _kind(members[0][0]) or source.columns.order:
+                raise Unsupported(
+                    f"the quantization of {self._stored_name(piece.module)} is not supported; a layer's "
+                    "experts must be quantized alike, and neither they nor tables in activation order"
+                )
+        return self._stack(members)
+
+    def _stack(self, members: Sequence[Sequence[Sourced]]) -> Matrix:
         """A matrix for each member, whose slices lie one below the other."""
         encoding, columns = _kind(members[0][0])
-        for sourced in itertools.chain(*members):
-            if _kind(sourced) != (encoding, columns) or (columns.order and len(members) > 1):
-                raise Unsupported(
-                    f"{self._stored_name(sourced[0].module)}: a layer's experts must all be quantized alike, "
-                    "without activation order, and split among ranks at a multiple of 8"
-                )
         outputs = sum(piece.outputs for piece, _ in members[0])
         form = Form(outputs, columns.count, encoding, columns.group, len(members))
         matrix = self._kernels.matrix(form, self._allocate)

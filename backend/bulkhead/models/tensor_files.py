@@ -4,10 +4,12 @@ Pieces are read, not mapped: mapped pages would count against the rank until the
 and a file that shrank would kill it with SIGBUS.
 """
 
+import contextlib
 import functools
 import json
 import math
 import os
+import struct
 import zipfile
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -21,6 +23,8 @@ from bulkhead.errors import InvalidArgument, NotFound
 from bulkhead.files import path_text
 
 _MAX_HEADER_BYTES = 100 << 20
+_ZIP_HEADER = struct.Struct("<26xHH")
+"""A member's local header, which ends with the lengths of the two fields that follow it."""
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -92,10 +96,10 @@ class _InFile(Entry):
 
 @dataclass(frozen=True)
 class _InMemory(Entry):
-    """From PyTorch's format of before 2020, which can only be loaded a file at a time."""
+    """From PyTorch's format of before 2020, or a repacked archive: these load only a file at a time."""
 
     def read(self, rows: range, columns: range) -> Tensor:
-        matrix = _last_unzipped(self.path)[self.name].reshape(-1, self.width)
+        matrix = _last_loaded(self.path)[self.name].reshape(-1, self.width)
         return matrix[rows.start : rows.stop, columns.start : columns.stop]
 
 
@@ -122,28 +126,41 @@ def _unpickle(path: Path, device: str) -> dict[str, Tensor]:
 
 
 @functools.lru_cache(maxsize=1)
-def _last_unzipped(path: Path) -> dict[str, Tensor]:
+def _last_loaded(path: Path) -> dict[str, Tensor]:
     return _unpickle(path, "cpu")
 
 
 def release() -> None:
     """Drop the file that had to be loaded whole, if there is one."""
-    _last_unzipped.cache_clear()
+    _last_loaded.cache_clear()
 
 
 def _list_pytorch(path: Path) -> list[Entry]:
-    zipped = zipfile.is_zipfile(path)
+    members = _uncompressed_members(path)
     entries: list[Entry] = []
-    for name, tensor in _unpickle(path, "meta" if zipped else "cpu").items():
-        head = (name, path, tensor.dtype, tuple(tensor.shape))
-        start = getattr(tensor.untyped_storage(), "_checkpoint_offset", None)
-        if start is None or (tensor.ndim > 2 and not tensor.is_contiguous()):
+    for name, tensor in _unpickle(path, "meta" if members else "cpu").items():
+        head, storage = (name, path, tensor.dtype, tuple(tensor.shape)), tensor.untyped_storage()
+        # torch works this offset out on the assumption that it wrote the archive itself.
+        start = getattr(storage, "_checkpoint_offset", -1)
+        if members.get(start) != storage.nbytes() or tensor.ndim > 2:
             entries.append(_InMemory(*head))
         else:
-            strides = None if tensor.is_contiguous() else (0, *tensor.stride())[-2:]
+            down, across = (0, 1, *tensor.stride())[-2:]
             offset = start + int(tensor.storage_offset()) * tensor.dtype.itemsize
-            entries.append(_InFile(*head, offset, strides and (strides[0], strides[1])))
+            entries.append(_InFile(*head, offset, (down, across)))
     return entries
+
+
+def _uncompressed_members(path: Path) -> dict[int, int]:
+    """Where the data of each lies in a zip archive, and its size. Empty for any other file."""
+    members = {}
+    with path.open("rb") as file, contextlib.suppress(zipfile.BadZipFile, ValueError, struct.error):
+        for member in zipfile.ZipFile(file).infolist():
+            if member.compress_type == zipfile.ZIP_STORED:
+                file.seek(member.header_offset)
+                variable = sum(_ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size)))
+                members[member.header_offset + _ZIP_HEADER.size + variable] = member.file_size
+    return members
 
 
 def _list_safetensors(path: Path) -> list[Entry]:

@@ -19,11 +19,13 @@ class Family:
     stem: str
     """What the names of its classes in transformers start with."""
     describe: Callable[[Config], Description]
+    section: str | None = None
+    """Where `config.json` keeps the text model, if not at the top."""
 
 
 FAMILIES = {
     "gemma2": Family("Gemma2", gemma.gemma2),
-    "gemma3": Family("Gemma3", gemma.gemma3),
+    "gemma3": Family("Gemma3", gemma.gemma3, "text_config"),
     "gemma3_text": Family("Gemma3", gemma.gemma3_text),
     "gpt2": Family("GPT2", gpt2.gpt2),
     "llama": Family("Llama", llama.llama),
@@ -54,10 +56,12 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 # Keys of training, of tokenizers, of generation and of bookkeeping, none of which bears on the logits.
 _IRRELEVANT = re.compile(
-    r"""_.* | .*(_token_id|_pdrop|dropout|_version|_fixed) | (summary|output|router|id2|label2|init).*
+    r"""_.* | .*(_token_id|_pdrop|dropout|_version|_fixed) | summary_.* | id2label | label2id
+    | output_(attentions|hidden_states|past|router_logits) | router_(aux_loss_coef|jitter_noise)
+    | initializer_range | init_std
     | use_cache | cache_implementation | pretraining_tp | layerdrop | n_ctx | task_specific_params | prefix
     | model_type | architectures | (torch_)?dtype | is_llama_config | transformers\.js_config | return_dict
-    | gradient_checkpointing | chunk_size_feed_forward | sliding_window_size""",
+    | gradient_checkpointing | chunk_size_feed_forward""",
     re.VERBOSE,
 )
 
@@ -66,7 +70,7 @@ def describe(folder: Path, settings: Settings) -> Description:
     """Reads no weights, so that what cannot be served is refused before they are fetched."""
     whole = Config.load(folder / "config.json")
     family = _family(whole)
-    config = whole.section("text_config") if "text_config" in whole else whole
+    config = whole.section(family.section) if family.section else whole
     for key, neutral in _NEUTRAL.items():
         config.only(key, *neutral)
     model = family.describe(config)
@@ -84,6 +88,11 @@ def describe(folder: Path, settings: Settings) -> Description:
         windows = [layer.window for layer in model.layers if layer.window]
         model = replace(model, max_model_len=min([model.max_model_len, *windows]))
     dtype = _dtype(whole, _dtype(config, "float32")) if settings.dtype == "auto" else settings.dtype
+    if dtype == "float16" and model.overflows_float16:
+        if settings.dtype == "auto":
+            dtype = "bfloat16"
+        else:
+            notes.append("on a GPU this family's activations can overflow float16; prefer bfloat16")
     notes += _longrope_notes(model, settings) + _unread_notes(config)
     return replace(model, dtype=dtype, notes=tuple(notes))
 

@@ -44,6 +44,7 @@ def _gemma(model: Description, config: Config, usual: Callable[[int], bool]) -> 
         layers=tuple(replace(layer, scale=scale) for layer in model.layers),
         activation=config.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh"),
         norm_offset=1.0,
+        overflows_float16=True,
         embedding_scale=model.hidden_size**0.5,
     )
 

@@ -82,10 +82,12 @@ def llama(config: Config) -> Description:
 
 
 def mistral(config: Config) -> Description:
+    config.assume(num_key_value_heads=8, max_position_embeddings=131_072)
     return with_window(llama_like(config), config, config.limit("sliding_window", 4096))
 
 
 def phi3(config: Config) -> Description:
+    config.assume(max_position_embeddings=4096, rms_norm_eps=1e-5)
     # Early files call LongRoPE by two other names.
     scalings = {"default": SCALINGS["default"]} | dict.fromkeys(
         ("longrope", "su", "yarn"), SCALINGS["longrope"]
@@ -94,5 +96,4 @@ def phi3(config: Config) -> Description:
     return replace(
         with_window(model, config, config.limit("sliding_window")),
         names=Names(qkv=("self_attn.qkv_proj",), up=("mlp.gate_up_proj",)),
-        norm_eps=config.number("rms_norm_eps", 1e-5),
     )

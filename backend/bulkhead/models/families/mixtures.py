@@ -1,6 +1,7 @@
 """Mixtures of experts: Mixtral and Qwen3-MoE."""
 
 from dataclasses import replace
+from functools import partial
 
 from bulkhead import values
 from bulkhead.models.config import Config
@@ -23,8 +24,8 @@ def _experts(config: Config, inner_key: str, renormalize: bool) -> Experts:
 
 
 def mixtral(config: Config) -> Description:
-    config.assume(rms_norm_eps=1e-5)
-    model = llama_like(config, lambda *sizes: read_rope(*sizes, theta=1e6))
+    config.assume(num_key_value_heads=8, max_position_embeddings=131_072, rms_norm_eps=1e-5)
+    model = llama_like(config, partial(read_rope, theta=1e6))
     model = with_window(model, config, config.limit("sliding_window"))
     experts = _experts(config, "intermediate_size", renormalize=True)
     layers = tuple(replace(layer, experts=experts) for layer in model.layers)
@@ -32,6 +33,7 @@ def mixtral(config: Config) -> Description:
 
 
 def qwen3_moe(config: Config) -> Description:
+    config.assume(num_key_value_heads=4, max_position_embeddings=32_768)
     model = with_window(with_attention_bias(llama_like(config), config), config, qwen_window(config))
     experts = _experts(config, "moe_intermediate_size", config.flag("norm_topk_prob", False))
     step = config.size("decoder_sparse_step", 1)

@@ -14,6 +14,7 @@ def qwen_window(config: Config) -> float:
 
 
 def _qwen(config: Config) -> Description:
+    config.assume(max_position_embeddings=32_768)
     full_layers = config.size("max_window_layers", 28, least=0)
     return with_window(llama_like(config), config, qwen_window(config), lambda index: index >= full_layers)
 

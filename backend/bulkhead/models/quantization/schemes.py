@@ -135,12 +135,12 @@ def read_stored(whole: Config, folder: Path) -> tuple[Scheme | None, list[str]]:
     key = whole.spelling("quantization_config", "compression_config")
     side = next((name for name in _SIDE_FILES if (folder / name).is_file()), None)
     if key in whole:
-        config, method = whole.section(key), None
+        config = whole.section(key)
     elif side:
-        config, method = Config.load(folder / side), _SIDE_FILES[side]
+        config = Config.load(folder / side)
     else:
         return None, []
-    scheme, activations = config.choice("quant_method", _READERS, method)(config)
+    scheme, activations = config.choice("quant_method", _READERS, side and _SIDE_FILES[side])(config)
     return scheme, [_WEIGHTS_ONLY] if activations else []
 
 

@@ -1,0 +1,177 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from bulkhead.errors import InvalidArgument, Unsupported
+from bulkhead.models.checkpoint import StoredCheckpoint
+from bulkhead.models.quantization.layouts import stored_source
+from bulkhead.models.quantization.schemes import Scheme
+from tests.checkpoints import reference_model, write_checkpoint
+from tests.models.editing import ABSENT, edit_config, edit_weights, without
+from tests.models.quantized import FORMATS
+from tests.models.ranks import Ranks, assert_matches, blueprint, load, prompts, weight_bytes
+
+DATA = Path(__file__).with_name("data")
+LIBRARY_SCHEMES = {
+    "awq": Scheme("awq", "int4", 32, "awq"),
+    "gptq": Scheme("gptq", "int4", 32, "gptq"),
+    "gptq_reordered": Scheme("gptq", "int4", 32, "gptq", reordered=True),
+    "compressed_reordered": Scheme(
+        "compressed-tensors", "int4", 32, "packed", symmetric=False, reordered=True
+    ),
+    "fp8_blocks": Scheme("fp8", "fp8", 32, block_rows=16),
+}
+
+
+@pytest.mark.parametrize(("rows", "inputs"), [(range(32), range(96)), (range(5, 27), range(43, 90))])
+@pytest.mark.parametrize("module", LIBRARY_SCHEMES)
+def test_a_matrix_packed_by_its_own_library_expands_as_it_does_there(module, rows, inputs):
+    source = stored_source(StoredCheckpoint(DATA, "auto"), module, (32, 96), inputs, LIBRARY_SCHEMES[module])
+    order = torch.tensor(source.columns.order or range(len(inputs)))
+    found = torch.zeros(len(rows), len(inputs)).index_add(
+        1, order, source.read(rows).expand(source.columns.group)
+    )
+    expected = load_file(DATA / "layouts.safetensors")[f"{module}.expanded"]
+    assert torch.equal(found, expected[rows.start : rows.stop, inputs.start : inputs.stop])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_quantized_checkpoint_matches_its_expanded_twin_on_one_to_three_ranks(quantized, name):
+    folder, twin = quantized(name)
+    reference = reference_model(twin)
+    for ranks in (1, 2, 3):
+        assert_matches(Ranks(folder, ranks), reference, count=3)
+
+
+@pytest.mark.parametrize("name", ["awq", "awq-mixture", "fp8-blocks", "compressed-w8a8"])
+def test_quantized_weights_stay_quantized_in_memory(quantized, name):
+    folder, twin = quantized(name)
+    assert weight_bytes(blueprint(folder)) < 0.65 * weight_bytes(blueprint(twin))
+
+
+def test_modules_that_share_an_order_share_a_product(quantized):
+    qkv = load(blueprint(quantized("gptq-act-order")[0])).layers[0].qkv
+    assert [product.matrix.form.outputs for product in qkv.products] == [48 + 24, 24]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(("name", "setting"), [("llama", "int8"), ("gpt2", "int8"), ("llama", "fp8")])
+def test_quantizing_at_load_moves_logits_a_little(variant, name, setting, ranks):
+    (exact,) = Ranks(variant(name)).step(prompts(40))
+    (rounded,) = Ranks(variant(name), ranks, quantization=setting).step(prompts(40))
+    assert 1e-4 < (rounded - exact).norm() / exact.norm() < {"int8": 0.04, "fp8": 0.2}[setting]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_int8_at_load_is_exact_for_weights_that_lie_on_its_steps(tmp_path, family):
+    def on_steps(name, weight):
+        if weight.ndim == 1 or name.endswith("gate.weight"):
+            return weight
+        transposed = family == "gpt2" and ".h." in name
+        rows = weight.T if transposed else weight
+        step = rows.abs().amax(1, keepdim=True) / 127
+        rows = (rows / step).round() * step
+        return rows.T if transposed else rows
+
+    folder = write_checkpoint(tmp_path, family)
+    edit_weights(folder, lambda tensors: {name: on_steps(name, each) for name, each in tensors.items()})
+    ranks = Ranks(folder, quantization="int8")
+    assert ranks.weights[0].head.products[0].matrix.form.encoding == "int8"
+    assert_matches(ranks, reference_model(folder), count=3)
+
+
+def test_int8_at_load_takes_a_row_of_zeros(copy_of):
+    folder = edit_weights(copy_of("llama"), lambda old: old | {"lm_head.weight": torch.zeros(301, 72)})
+    assert not Ranks(folder, quantization="int8").step(prompts(4))[0].any()
+
+
+def test_int8_at_load_leaves_quantized_modules_and_rounds_the_rest(quantized):
+    up = load(blueprint(quantized("awq")[0], quantization="int8")).layers[1].mlp.up
+    assert [product.matrix.form.encoding for product in up.products] == ["int4", "int8"]
+
+
+def test_dummy_weights_take_the_form_of_a_quantized_config(quantized):
+    ranks = Ranks(quantized("awq")[0], load_format="dummy")
+    form = ranks.weights[0].layers[0].qkv.products[0].matrix.form
+    assert (form.encoding, form.group) == ("int4", 32)
+    assert ranks.step(prompts(5))[0].isfinite().all()
+
+
+def test_an_old_gptq_folder_has_its_settings_and_weights_in_files_of_other_names(quantized, tmp_path):
+    original, twin = quantized("gptq-act-order")
+    folder = edit_config(shutil.copytree(original, tmp_path / "old"), quantization_config=ABSENT)
+    (folder / "quantize_config.json").write_text(json.dumps({"bits": 4, "group_size": 32, "desc_act": True}))
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
+    assert_matches(Ranks(folder), reference_model(twin), count=2)
+
+
+def test_quantized_activations_are_not_dropped_in_silence(quantized):
+    assert "full width" in blueprint(quantized("compressed-w8a8")[0]).description.notes[0]
+    assert blueprint(quantized("compressed-w8")[0]).description.notes == ()
+
+
+_DOWN = "model.layers.0.mlp.down_proj"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda old: without(old, f"{_DOWN}.g_idx"), "down_proj.g_idx is missing"),
+        (lambda old: without(old, f"{_DOWN}.qzeros"), "down_proj.qzeros is missing"),
+        (lambda old: old | {f"{_DOWN}.g_idx": old[f"{_DOWN}.g_idx"] + 1}, "a group outside 0 to 4"),
+        (lambda old: old | {f"{_DOWN}.scales": old[f"{_DOWN}.scales"][1:]}, r"scales has shape \[4, 96\]"),
+        (lambda old: old | {f"{_DOWN}.bias": old[f"{_DOWN}.bias"] + 1}, "bias is surplus.*not zero"),
+    ],
+)
+def test_a_broken_quantized_tensor_is_named(quantized, tmp_path, change, message):
+    folder = edit_weights(shutil.copytree(quantized("gptq-act-order")[0], tmp_path / "broken"), change)
+    with pytest.raises(InvalidArgument, match=f"model.safetensors.*{message}"):
+        load(blueprint(folder))
+
+
+def _compressed(*weights, **more):
+    groups = {f"group_{index}": {"weights": each} for index, each in enumerate(weights)}
+    return {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups} | more
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"quant_method": "bitsandbytes"}, "'bitsandbytes'.*what works: awq, gptq, fp8, compressed-tensors"),
+        ({"quant_method": "awq", "version": "gemv"}, "version = 'gemv'.*what works: gemm"),
+        ({"quant_method": "awq", "zero_point": False}, "zero_point = false"),
+        ({"quant_method": "gptq", "bits": 3}, "bits = 3.*only 4 works"),
+        ({"quant_method": "gptq", "group_size": 12}, "group_size = 12.*multiple of 8"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format = 'marlin'"),
+        ({"quant_method": "gptq", "dynamic": {"+:.*": {"bits": 8}}}, "dynamic"),
+        ({"quant_method": "gptq", "desc_act": True}, "activation order.*mixture of experts"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt = 'e5m2'"),
+        (_compressed({"num_bits": 2}), "group_0.weights.num_bits = 2"),
+        (_compressed({"num_bits": 4}, {"num_bits": 8}), "share one scheme"),
+        (_compressed({"num_bits": 8, "symmetric": False}), "symmetric = false"),
+        (_compressed({"num_bits": 4}, format="nvfp4-pack-quantized"), "what works: pack-quantized"),
+        (
+            _compressed({"num_bits": 4}, sparsity_config={"format": "sparse-24-bitmask"}),
+            "sparsity_config.format",
+        ),
+        (_compressed({"num_bits": 4}, transform_config={"config_groups": {"R1": {}}}), "transform_config"),
+    ],
+)
+def test_an_unsupported_quantization_is_refused_from_the_config_alone(config_of, config, message):
+    with pytest.raises(Unsupported, match=f"config.json: quantization_config.*{message}"):
+        config_of("mixtral", quantization_config=config)
+
+
+def test_the_setting_must_be_known_and_agree_with_the_checkpoint(quantized, variant):
+    awq = quantized("awq")[0]
+    assert blueprint(awq, quantization="awq_marlin").description == blueprint(awq).description
+    with pytest.raises(InvalidArgument, match="'gptq', but the checkpoint is awq"):
+        blueprint(awq, quantization="gptq")
+    with pytest.raises(InvalidArgument, match="'awq', but the checkpoint is not quantized"):
+        blueprint(variant("llama"), quantization="awq")
+    with pytest.raises(Unsupported, match=r"'gguf'.*what works: int8 and fp8 at load"):
+        blueprint(variant("llama"), quantization="gguf")
