@@ -5,7 +5,7 @@ MessagePack, decoded into these types and no others.
 """
 
 import struct
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct, msgpack
 
@@ -256,13 +256,15 @@ class Place(Struct, frozen=True):
 
 
 class Birth(Struct, frozen=True):
-    """A rank's one command-line argument, as JSON. The last five fields are inherited descriptors."""
+    """An order for a new rank. Its `Descriptors` come with it."""
 
     place: Place
-    parent: int
     worker_cls: str | None
-    gently: bool
-    """Whether other ranks may be serving on the same cores while this one starts."""
+
+
+class Descriptors(NamedTuple):
+    news: int
+    """Where the nursery tells the rank's pid, and later its exit code."""
     channel: int
     """Commands and answers."""
     lifeline: int

@@ -25,7 +25,7 @@ from bulkhead.engine.scheduler import Entry, Scheduler
 from bulkhead.engine.speculation import Guesser
 from bulkhead.engine.steps import build_step
 from bulkhead.engine.tally import Tally
-from bulkhead.errors import BulkheadError, Cancelled, DeadlineExceeded
+from bulkhead.errors import BulkheadError, Cancelled, DeadlineExceeded, InvalidArgument
 from bulkhead.messages import NOT_FINITE, LoadAdapter, Ranked, Stepped
 from bulkhead.outputs import RequestOutput
 from bulkhead.settings import Settings
@@ -34,9 +34,8 @@ from bulkhead.supervisor.supervisor import Supervisor
 
 log = logging.getLogger("bulkhead")
 _REASONS = {Cancelled.code: "cancelled", DeadlineExceeded.code: "timeout"}
-_NOT_FINITE = (
-    "no token can be chosen: the model's logits are not finite, or the request's rules forbid every token"
-)
+_NOT_FINITE = "the model's output for this request is not finite; a wider dtype may help"
+_ALL_MASKED = "no token can be chosen: the request's rules forbid every token, or its logits are not finite"
 _CONVICTED = (
     "this request brought the model's ranks down each time that it ran, also alone; do not send it again"
 )
@@ -161,7 +160,8 @@ class Core:
             tokens = self.scheduler.commit(entry, sampled)
             if NOT_FINITE in tokens or (pool and not math.isfinite(sum(pool))):
                 self.scheduler.remove(sequence, spoiled=True)
-                self.end(request, BulkheadError(_NOT_FINITE))
+                masked = sequence.constrained or sequence.sampling.allowed_token_ids
+                self.end(request, InvalidArgument(_ALL_MASKED) if masked else BulkheadError(_NOT_FINITE))
                 continue
             if score:
                 request.take_scores(score)

@@ -1,15 +1,17 @@
 """Loading a model, and what the engine knows of it afterwards."""
 
+import asyncio
 from dataclasses import dataclass
 
 from bulkhead import hub
 from bulkhead.engine.adapters import Adapters
 from bulkhead.engine.intake import Intake
-from bulkhead.engine.lanes import in_background
+from bulkhead.engine.lanes import guarded, in_background
 from bulkhead.engine.pooling import Pooling
 from bulkhead.engine.scheduler import Capacity
 from bulkhead.engine.stats import ModelInfo
 from bulkhead.engine.text import Tokenizer
+from bulkhead.errors import BulkheadError
 from bulkhead.messages import ModelFacts
 from bulkhead.settings import Settings
 from bulkhead.supervisor.supervisor import Supervisor
@@ -36,16 +38,19 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
         found = hub.fetch_tokenizer(settings)
         return Tokenizer.load(found) if found else None
 
-    # The ranks import torch meanwhile. No weights are fetched until they have accepted the model.
-    await supervisor.spawn()
-    folder = await in_background(lambda: hub.fetch_metadata(settings))
-    reading = in_background(load_tokenizer)
+    # Torch is imported meanwhile. No weights are fetched until the ranks have accepted the model.
+    spawning = asyncio.create_task(supervisor.spawn())
     try:
-        inspected = await supervisor.inspect(folder)
-        tokenizer = await reading
+        folder = await in_background(lambda: hub.fetch_metadata(settings))
+        # An unsupported model is the better error, so the tokenizer's has to wait.
+        tokenizer = await in_background(lambda: guarded(load_tokenizer))
+        await spawning
     finally:
-        if not reading.cancel():
-            reading.exception()
+        spawning.cancel()
+        await asyncio.gather(spawning, return_exceptions=True)
+    inspected = await supervisor.inspect(folder)
+    if isinstance(tokenizer, BulkheadError):
+        raise tokenizer
     await in_background(lambda: hub.fetch_weights(settings, progress))
     loaded = await supervisor.load(tokenizer.size if tokenizer else None)
 

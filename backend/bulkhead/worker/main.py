@@ -1,41 +1,39 @@
-"""A rank's process. Nothing heavy is imported until it is sure to die with its host."""
+"""The nursery: a process that imports torch once, and forks a rank whenever its host asks for one.
 
+A rank then starts in milliseconds, and shares the libraries' memory. The nursery touches no device and
+runs no thread, so it is safe to fork. It dies with its host, and its ranks die with it.
+"""
+
+import contextlib
 import ctypes
 import faulthandler
+import gc
 import importlib
 import os
 import runpy
+import selectors
 import signal
 import socket
 import sys
-import threading
 import traceback
-from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
-from bulkhead.board import TICKS, Board
-from bulkhead.messages import Birth
+from bulkhead.board import Board
+from bulkhead.messages import Birth, Descriptors
 
-_PR_SET_PDEATHSIG = 1
-_IMPORT_NICENESS = 5
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
+_libc = ctypes.CDLL(None, use_errno=True)
 
 
-def _die_with(parent: int) -> None:
-    # The kernel sends this SIGKILL, so it also ends a rank that is stopped or stuck in native code.
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0):
-        raise OSError(ctypes.get_errno(), "cannot tie the rank's life to its host's")
+def _begin_life(name: str, parent: int) -> None:
+    _libc.prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+    # The kernel sends this SIGKILL, so it also ends a process that is stopped or stuck in native code.
+    if _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot tie this process's life to its parent's")
     if os.getppid() != parent:
         os._exit(1)
-
-
-def _import(gently: bool) -> None:
-    # Niceness belongs to a thread and cannot be taken back without privileges. So a thread of its
-    # own does the second or two of importing, during which other ranks may be serving.
-    if gently:
-        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), max(os.nice(0), _IMPORT_NICENESS))
-    importlib.import_module("bulkhead.worker.serving")
 
 
 def _worker_class(name: str) -> Any:
@@ -45,38 +43,85 @@ def _worker_class(name: str) -> Any:
     return getattr(importlib.import_module(place), attribute)
 
 
-def main() -> None:
-    birth = msgspec.json.decode(sys.argv[1], type=Birth)
-    _die_with(birth.parent)
-    # A terminal or a service manager signals the whole group, and open streams still need their ranks.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    faulthandler.enable(birth.stacks)
-    faulthandler.register(signal.SIGUSR1, birth.stacks)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
-    board = Board(birth.board)
-    with ThreadPoolExecutor(1) as importer:
-        importing = importer.submit(_import, birth.gently)
-        # Importing from a slow disk is progress too.
-        while not wait([importing], 0.2).done:
-            board.cells[TICKS] = len(sys.modules)
-        importing.result()
-
+def _be_a_rank(birth: Birth, files: Descriptors, parent: int) -> NoReturn:
     from bulkhead.worker.serving import Channel, serve
     from bulkhead.worker.witness import start_witness
 
-    worker_class = _worker_class(birth.worker_cls or "bulkhead.worker.worker:Worker")
-    worker = worker_class(birth.place, board, socket.socket(fileno=birth.lifeline))
-    start_witness(socket.socket(fileno=birth.witness), worker.recent_collectives)
-    serve(worker, Channel(socket.socket(fileno=birth.channel)), board)
+    status = 1
+    try:
+        _begin_life(f"bulkhead-rank{birth.place.rank}", parent)
+        faulthandler.enable(files.stacks)
+        faulthandler.register(signal.SIGUSR1, files.stacks)
+        board = Board(files.board)
+        worker_class = _worker_class(birth.worker_cls or "bulkhead.worker.worker:Worker")
+        worker = worker_class(birth.place, board, socket.socket(fileno=files.lifeline))
+        start_witness(socket.socket(fileno=files.witness), worker.recent_collectives)
+        serve(worker, Channel(socket.socket(fileno=files.channel)), board)
+    except (EOFError, ConnectionError):
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        # No interpreter shutdown: tearing down a process group can hang.
+        os._exit(status)
+
+
+def _tell(descriptor: int, number: int) -> None:
+    with contextlib.suppress(OSError):
+        os.write(descriptor, b"%d" % number)
+
+
+def _nurse(orders: socket.socket) -> None:
+    news: dict[int, int] = {}
+    woken, waker = os.pipe2(os.O_NONBLOCK)
+    signal.set_wakeup_fd(waker)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    watched = selectors.PollSelector()
+    for source in (orders, woken):
+        watched.register(source, selectors.EVENT_READ)
+    while True:
+        # This wait ends with the host.
+        ready = [key.fileobj for key, _ in watched.select()]
+        if woken in ready:
+            os.read(woken, 4096)
+        while news and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            _tell(news[ended[0]], os.waitstatus_to_exitcode(ended[1]))
+            os.close(news.pop(ended[0]))
+        if orders not in ready:
+            continue
+        order, descriptors, _, _ = socket.recv_fds(orders, 1 << 16, len(Descriptors._fields))
+        if not order:
+            return
+        files, nursery = Descriptors(*descriptors), os.getpid()
+        if (pid := os.fork()) == 0:
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for descriptor in (orders.detach(), woken, waker, files.news, *news.values()):
+                os.close(descriptor)
+            _be_a_rank(msgspec.json.decode(order, type=Birth), files, nursery)
+        news[pid] = files.news
+        _tell(files.news, pid)
+        for descriptor in set(files) - {files.news}:
+            os.close(descriptor)
+
+
+def main(parent: int, orders: int) -> None:
+    _begin_life("bulkhead-nurse", parent)
+    # A terminal or a service manager signals the whole group, and open streams still need their ranks.
+    for ignored in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(ignored, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    # Frozen objects are never scanned, so the ranks leave their pages shared and pause for less.
+    gc.disable()
+    for module in ("serving", "witness"):
+        importlib.import_module(f"bulkhead.worker.{module}")
+    gc.freeze()
+    gc.enable()
+    # The host may have left with orders unanswered.
+    with contextlib.suppress(ConnectionError):
+        _nurse(socket.socket(fileno=orders))
+    os._exit(0)
 
 
 if __name__ == "__main__":
-    # No interpreter shutdown: tearing down a process group can hang.
-    try:
-        main()
-    except (EOFError, ConnectionError):
-        os._exit(0)
-    except BaseException:
-        traceback.print_exc()
-        os._exit(1)
+    main(*map(int, sys.argv[1:]))
