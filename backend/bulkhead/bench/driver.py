@@ -101,6 +101,6 @@ class Driver:
         if (reply.prompt_tokens, reply.answer_tokens) != wanted or not reply.times:
             raise Unavailable(
                 f"the server counted {reply.prompt_tokens:,} tokens in and {reply.answer_tokens:,} out, "
-                f"not {wanted[0]:,} and {wanted[1]:,}; it must take token ids as they are, and honour ignore_eos"
+                f"not {wanted[0]:,} and {wanted[1]:,}; it must take token ids and honour ignore_eos"
             )
         return reply

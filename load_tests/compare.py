@@ -1,0 +1,133 @@
+"""Bulkhead against llama-server and against itself, in alternating runs. See docs/performance.md.
+
+    python load_tests/compare.py --peer-command 'llama-server -m {name}.{format}.gguf' --json speed.json
+    python load_tests/compare.py front-end 'ranks-*' --rounds 1
+
+The table goes to stdout and each run to stderr. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import fnmatch
+import json
+import signal
+import statistics
+import sys
+from pathlib import Path
+
+import msgspec
+from rig.lineup import PEERS, Lineup
+from rig.rows import ON_REQUEST, ROWS, Row
+from rig.trials import Outcome, run_rows
+from rig.verdict import HEADER
+
+from bulkhead.bench.point import Point
+from bulkhead.cli.terminal import say
+from bulkhead.errors import BulkheadError
+
+_PLOTTED = {
+    "ours": "Bulkhead",
+    "peer": "llama-server f16",
+    "int8": "Bulkhead int8",
+    "peer-q8": "llama-server Q8_0",
+}
+
+
+def main() -> int:
+    parser = _parser()
+    options = parser.parse_args()
+    rows, lineup = _choose(parser, options)
+    outcomes: dict[str, Outcome] = {}
+    if options.json and options.json.exists():
+        try:
+            outcomes = msgspec.json.decode(options.json.read_bytes(), type=dict[str, Outcome])
+        except msgspec.DecodeError:
+            parser.error(f"{options.json} holds something else than results of this script")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for name, outcome in run_rows(rows, lineup, options.rounds, say):
+        outcomes[name] = outcome
+        if options.json:
+            options.json.write_bytes(msgspec.json.format(msgspec.json.encode(outcomes)) + b"\n")
+    print(HEADER, *(outcomes[name].result.line() for name in ROWS if name in outcomes), sep="\n")
+    if options.plot:
+        _plot(outcomes, Path(lineup.model).name, options.plot)
+    return int(any(outcomes[name].result.met is False for name in rows))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    line = f"names or patterns of: {', '.join(ROWS)} (default: all but {', '.join(ON_REQUEST)})"
+    add("rows", nargs="*", metavar="ROW", help=line)
+    add(
+        "--rounds", type=int, default=3, help="runs of each side; 0 only shows what --json holds (default: 3)"
+    )
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--larger-model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    add("--settings", type=json.loads, default={}, metavar="JSON", help="for each of our sides")
+    line = "starts llama-server; {model}, {name} (its last part) and {format} (f16 or q8_0) are filled in"
+    add("--peer-command", metavar="COMMAND", help=line)
+    add("--peer-flags", default="", metavar="FLAGS", help="put after those that this script adds")
+    line = f"a running llama-server, or with /v1 any OpenAI-style server; SIDE is one of {', '.join(PEERS)}"
+    add("--peer-address", action="append", default=[], metavar="[SIDE=]URL", help=line)
+    add("--json", type=Path, metavar="FILE", help="every run's figures; rows that are not run again are kept")
+    add("--plot", type=Path, metavar="FILE", help="latency against throughput, from streams-* and int8-*")
+    return parser
+
+
+def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> tuple[dict[str, Row], Lineup]:
+    addresses = {}
+    for given in options.peer_address:
+        side, _, url = given.partition("=") if given.startswith("peer") else ("peer", "", given)
+        if side not in PEERS or not url.startswith(("http://", "https://")):
+            parser.error(f"--peer-address takes a URL, or SIDE=URL with one of {', '.join(PEERS)}")
+        addresses[side] = url
+    if not isinstance(options.settings, dict):
+        parser.error("--settings takes a JSON object")
+    for path in filter(None, (options.json, options.plot)):
+        if not path.parent.is_dir():
+            parser.error(f"there is no folder {path.parent}")
+    models = [
+        str(Path(m).resolve()) if Path(m).is_dir() else m for m in (options.model, options.larger_model)
+    ]
+    lineup = Lineup(
+        models[0], models[1], options.settings, options.peer_command, options.peer_flags, addresses
+    )
+
+    names = set() if options.rows else set(ROWS) - set(ON_REQUEST)
+    for pattern in options.rows:
+        if not (found := fnmatch.filter(ROWS, pattern)):
+            parser.error(f"no row is named {pattern!r}; there are {', '.join(ROWS)}")
+        names.update(found)
+    rows = {name: row for name, row in ROWS.items() if name in names and options.rounds > 0}
+    if lacking := [name for name, row in rows.items() if row.against and not lineup.has(row.against)]:
+        parser.error(
+            f"{', '.join(lacking)}: no peer; give --peer-command or --peer-address, or name other rows"
+        )
+    return rows, lineup
+
+
+def _plot(outcomes: dict[str, Outcome], model: str, path: Path) -> None:
+    from bulkhead.bench.plot import plot
+
+    series: dict[str, list[Point]] = {}
+    for name in ROWS:
+        if name.startswith(("streams-", "int8-")) and name in outcomes:
+            for side, runs in outcomes[name].runs.items():
+                points = {run.point.tokens_per_s: run.point for run in runs}
+                series.setdefault(_PLOTTED[side], []).append(points[statistics.median_low(points)])
+    if series:
+        plot(series, f"{model}, 128 tokens in and 128 out", path)
+    else:
+        say("There is nothing to plot without a row of streams-* or int8-*.")
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (BulkheadError, OSError) as error:
+        say(str(error))
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

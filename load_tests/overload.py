@@ -1,0 +1,166 @@
+"""What a long queue, a long life and logprobs cost. See docs/performance.md.
+
+    python load_tests/overload.py [pending] [memory] [logprobs]
+
+The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import asyncio
+import random
+import signal
+import sys
+import time
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from rig.prompts import jobs_for
+from rig.rows import Load
+from rig.sides import Ours, paced
+from rig.verdict import HEADER, Goal, Result, alternate
+
+from bulkhead import Engine, SamplingParams
+from bulkhead.bench.target import Job, Pieces
+from bulkhead.cli.terminal import say
+from bulkhead.errors import BulkheadError, DeadlineExceeded, Unavailable
+
+_RUNNING, _FEW = 32, 100
+_FILL_TIMEOUT_S, _SETTLE_S, _WINDOW_S = 120.0, 1.0, 2.0
+_PER_TOKEN = "vllm:time_per_output_token_seconds"
+_BATCH = 10_000
+
+
+def pending(options: argparse.Namespace) -> Result:
+    """Two servers with ranks that answer at once, each with its queue kept full, take turns."""
+    counts = (options.pending, _FEW)
+    settings = {"model": options.model, **paced("Instant"), "standby": False, "max_num_seqs": _RUNNING}
+    sides = [Ours(settings | {"max_queued_requests": 2 * max(counts) + _RUNNING}) for _ in counts]
+    jobs = jobs_for(Load(1, 1000, 32, 256), options.model, "pending")
+    step_us: tuple[list[float], list[float]] = [], []
+
+    async def run() -> None:
+        async with AsyncExitStack() as stack:
+            for side, count in zip(sides, counts, strict=True):
+                stack.callback(side.stop)
+                with side.turn():
+                    await stack.enter_async_context(side.target.connect())
+                    tasks = [asyncio.create_task(_keep_asking(side, jobs)) for _ in range(count + _RUNNING)]
+                    stack.push_async_callback(_cancel, tasks)
+                    await _fill(side, count)
+            for _, index in alternate((0, 1), options.rounds):
+                with sides[index].turn():
+                    step_us[index].append(1e6 * await _step_s(sides[index], counts[index]))
+                say(f"{counts[index]:,} pending: {step_us[index][-1]:,.0f} us a step")
+
+    asyncio.run(run())
+    return Result(
+        f"Time per step, {counts[0]:,} pending against {_FEW}", "us", Goal("at most", 1.2), *step_us
+    )
+
+
+async def _keep_asking(side: Ours, jobs: list[Job]) -> None:
+    while True:
+        pieces: Pieces = []
+        await side.target.send(side.target.encode(random.choice(jobs)), pieces)
+        side.target.decode(pieces)
+
+
+async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    for outcome in await asyncio.gather(*tasks, return_exceptions=True):
+        if isinstance(outcome, Exception):
+            raise outcome
+
+
+async def _fill(side: Ours, count: int) -> None:
+    deadline = time.monotonic() + _FILL_TIMEOUT_S
+    while side.metrics().total("bulkhead_requests_waiting") < 0.95 * count:
+        if time.monotonic() > deadline:
+            raise DeadlineExceeded(f"the queue did not reach {count:,} in {_FILL_TIMEOUT_S:g} s")
+        await asyncio.sleep(0.25)
+
+
+async def _step_s(side: Ours, count: int) -> float:
+    """A running request gets a token in each step, so the engine's own time per token is the step's."""
+    # Requests that were running while the server was frozen must have ended.
+    await asyncio.sleep(_SETTLE_S)
+    await _fill(side, count)
+    before = side.metrics()
+    await asyncio.sleep(_WINDOW_S)
+    after = side.metrics()
+    total, ended = (
+        after.total(name) - before.total(name) for name in (f"{_PER_TOKEN}_sum", f"{_PER_TOKEN}_count")
+    )
+    if not ended:
+        raise Unavailable(f"no request ended in {_WINDOW_S:g} s")
+    return total / ended
+
+
+def memory(options: argparse.Namespace) -> Result:
+    """The stub's resident memory after all the requests, against that after the first hundredth."""
+    side = Ours({"model": options.model, **paced("Instant"), "standby": False})
+    sent, first, readings = 0, max(1, options.requests // 100), []
+    try:
+        with side.turn():
+            while sent < options.requests:
+                count = min(_BATCH, options.requests - sent) if sent else first
+                # Each prompt fills a block, so that the prefix index has its share of the work.
+                point = side.measure(jobs_for(Load(64, count, 24, 4), options.model, f"memory {sent}"), 64)
+                if point.failed:
+                    raise Unavailable(f"{point.failed:,} requests failed, the first with {point.first_error}")
+                sent += count
+                readings.append(side.stub().memory_info().rss / 1e6)
+                say(f"{sent:,} requests, {count / point.seconds:,.0f} a second: {readings[-1]:.1f} MB")
+    finally:
+        side.stop()
+    title = f"The stub's memory, after {sent:,} requests against {first:,}"
+    return Result(title, "MB", Goal("under", 1.1), readings[-1:], readings[:1])
+
+
+def logprobs(options: argparse.Namespace) -> Result:
+    """The real model, in the bare engine."""
+    params = SamplingParams(temperature=0, logprobs=1, prompt_logprobs=1), SamplingParams(temperature=0)
+    seconds: tuple[list[float], list[float]] = [], []
+    with Engine(options.model, standby=False) as engine:
+        engine.generate([[1, 2, 3]], params[0], progress=False)
+        for number, index in alternate((0, 1), options.rounds):
+            prompts = [job.prompt for job in jobs_for(Load(1, 200, 32), options.model, f"{number} {index}")]
+            started = time.perf_counter()
+            engine.generate(prompts, params[index], progress=False)
+            seconds[index].append(time.perf_counter() - started)
+            say(f"{'without' if index else 'with'} logprobs: {seconds[index][-1]:.1f} s")
+    return Result("200 prompts with logprobs against without", "s", Goal("at most", 2), *seconds)
+
+
+def main() -> int:
+    measures = {measure.__name__: measure for measure in (pending, memory, logprobs)}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("measures", nargs="*", metavar="MEASURE", help="default: all")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=3, help="of pending and logprobs (default: 3)")
+    parser.add_argument("--pending", type=int, default=10_000, help="the long queue (default: 10000)")
+    parser.add_argument("--requests", type=int, default=100_000, help="for memory (default: 100000)")
+    options = parser.parse_args()
+    if unknown := set(options.measures) - set(measures):
+        parser.error(f"no measure is named {unknown.pop()!r}; there are {', '.join(measures)}")
+    if min(options.rounds, options.pending, options.requests) < 1:
+        parser.error("--rounds, --pending and --requests must be at least 1")
+    if Path(options.model).is_dir():
+        options.model = str(Path(options.model).resolve())
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    results = [measures[name](options) for name in options.measures or measures]
+    print(HEADER, *(result.line() for result in results), sep="\n")
+    return int(not all(result.met for result in results))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (BulkheadError, OSError) as error:
+        say(str(error))
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,1 @@
+"""What `compare.py` and `overload.py` are made of."""

@@ -1,0 +1,180 @@
+"""The things that are compared. Each is started once, and is frozen while another is measured."""
+
+import asyncio
+import http.client
+import json
+import select
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from bulkhead.bench.driver import Driver
+from bulkhead.bench.over_grpc import GrpcTarget
+from bulkhead.bench.over_http import LlamaTarget, OpenAiTarget
+from bulkhead.bench.point import Point
+from bulkhead.bench.target import Job, Target
+from bulkhead.client import Metrics, fetch_metrics
+from bulkhead.errors import Unavailable
+from bulkhead.launch import write_model
+from bulkhead.launch.ports import claim_ports
+
+from .processes import Tree, resident_mb, role
+
+_HERE = Path(__file__).resolve().parent
+_HOST = "127.0.0.1"
+
+
+class Side:
+    """By itself, a server that somebody else runs."""
+
+    tree: Tree | None = None
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def start(self) -> None:
+        """Return when it answers."""
+
+    def settle(self) -> None:
+        """Return when it has nothing left to do in the background."""
+
+    def stop(self) -> None:
+        tree, self.tree = self.tree, None
+        if tree:
+            tree.stop()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        if self.tree:
+            self.tree.thaw()
+        else:
+            self.start()
+            self.settle()
+        yield
+        if self.tree:
+            self.tree.freeze()
+
+    def measure(self, jobs: Sequence[Job], streams: int) -> Point:
+        async def run() -> Point:
+            async with self.target.connect():
+                driver = Driver(self.target)
+                await driver.warm_up(Job(jobs[0].prompt[-8:], 2))
+                return await driver.in_streams(jobs, streams)
+
+        return asyncio.run(run())
+
+    def cpu_seconds(self) -> dict[str, float]:
+        return self.tree.cpu_seconds() if self.tree else {}
+
+    def figures(self) -> dict[str, float]:
+        """What else it can tell after a run."""
+        return {}
+
+
+class Ours(Side):
+    """`bulkhead serve`. With `gateway`, it is called through the OpenAI-style API."""
+
+    def __init__(self, settings: Mapping[str, Any], *, gateway: bool = False, watched: bool = True) -> None:
+        self._settings, self._gateway, self._watched = settings, gateway, watched
+
+    def start(self) -> None:
+        ports = claim_ports(_HOST, dict.fromkeys(["http", "grpc", "metrics", *["openai"] * self._gateway], 0))
+        self._metrics_address = f"{_HOST}:{ports['metrics']}"
+        self._repository = tempfile.TemporaryDirectory()
+        folder = Path(self._repository.name)
+        version = write_model(folder, "llm", self._settings, "bulkhead" if self._watched else "python")
+        if not self._watched:
+            shutil.copyfile(_HERE / "unwatched_model.py", version / "model.py")
+        flags = [f"--{name}-port={port}" for name, port in ports.items()]
+        self.tree = Tree([sys.executable, "-m", "bulkhead.cli", "serve", str(folder), *flags])
+        self.tree.wait_until(lambda: _answers(ports["http"], "/v2/models/llm/ready"))
+        self.tree.wait_until(lambda: _answers(ports["metrics"], "/metrics"))
+        if self._gateway:
+            self.tree.wait_until(lambda: _answers(ports["openai"], "/health"))
+            self.target = OpenAiTarget(f"http://{_HOST}:{ports['openai']}")
+        else:
+            self.target = GrpcTarget(f"{_HOST}:{ports['grpc']}")
+
+    def settle(self) -> None:
+        assert self.tree
+        last = "standby" if self._settings.get("standby", True) else "active"
+        self.tree.wait_until(lambda: self.metrics().rank_pids("llm", last))
+
+    def stop(self) -> None:
+        if self.tree:
+            super().stop()
+            self._repository.cleanup()
+
+    def metrics(self) -> Metrics:
+        return fetch_metrics(self._metrics_address)
+
+    def stub(self) -> psutil.Process:
+        assert self.tree
+        return next(member for member in self.tree.members() if role(member) == "stub")
+
+    def figures(self) -> dict[str, float]:
+        page = self.metrics()
+        if page.total("bulkhead_restarts_total"):
+            raise Unavailable("ranks were replaced during the run, so its figures are void")
+        figures = {"stub_mb": resident_mb(self.stub())}
+        for kind in ("active", "standby"):
+            figures[f"{kind}_mb"] = sum(
+                resident_mb(psutil.Process(pid)) for pid in page.rank_pids("llm", kind)
+            )
+        return figures | {"resident_mb": figures["stub_mb"] + figures["active_mb"]}
+
+
+class LlamaServer(Side):
+    def __init__(self, command: Sequence[str]) -> None:
+        self._command = command
+
+    def start(self) -> None:
+        (port,) = claim_ports(_HOST, {"peer": 0}).values()
+        self.tree = Tree([*self._command, "--port", str(port)])
+        self.tree.wait_until(lambda: _answers(port, "/health"))
+        self.target = LlamaTarget(f"http://{_HOST}:{port}")
+
+
+class BareEngine(Side):
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._settings = settings
+
+    def start(self) -> None:
+        script = str(_HERE / "bare_engine.py")
+        self.tree = Tree([sys.executable, "-P", script, json.dumps(dict(self._settings))], piped=True)
+        self.measure([Job([1, 2], 2)], 1)
+
+    def measure(self, jobs: Sequence[Job], streams: int) -> Point:
+        assert self.tree
+        orders, points = self.tree.process.stdin, self.tree.process.stdout
+        assert orders and points
+        orders.write(msgspec.json.encode((jobs, streams)) + b"\n")
+        orders.flush()
+        # The pipe also turns readable when the engine's process ends, and then holds nothing.
+        self.tree.wait_until(lambda: select.select([points], [], [], 5)[0] and points.peek())  # type: ignore[attr-defined]
+        return msgspec.json.decode(points.readline(), type=Point)
+
+
+def paced(worker: str) -> dict[str, Any]:
+    """The settings that put a worker of `paced_worker.py` in the rank's place, with a GPU's token budget."""
+    return {
+        "worker_cls": f"{_HERE / 'paced_worker.py'}:{worker}",
+        "max_num_batched_tokens": 8192,
+        "device": "cpu",
+    }
+
+
+def _answers(port: int, path: str) -> bool:
+    with closing(http.client.HTTPConnection(_HOST, port, timeout=2)) as connection:
+        try:
+            connection.request("GET", path)
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
