@@ -25,11 +25,14 @@ def _embed(trial: Trial, encoding: Encoding | None, group: int) -> list[Tensor]:
     return [fresh, summed]
 
 
-def _linear(trial: Trial, encoding: Encoding | None, group: int) -> list[Tensor]:
-    matrix = trial.matrix(83, 600, encoding, group)
-    outs = [trial.blank(tokens, 83) for tokens in (1, 19, 131)]
-    for out, bias in zip(outs, (trial.put(trial.normal(83)), None, trial.put(trial.normal(83))), strict=True):
-        trial.kernels.linear(out, trial.rows(len(out), 600), matrix, bias)
+def _linear(
+    trial: Trial, encoding: Encoding | None, group: int, outputs: int = 83, inputs: int = 600
+) -> list[Tensor]:
+    matrix = trial.matrix(outputs, inputs, encoding, group)
+    outs = [trial.blank(tokens, outputs) for tokens in (1, 19, 131)]
+    for out in outs:
+        bias = None if len(out) == 19 else trial.put(trial.normal(outputs))
+        trial.kernels.linear(out, trial.rows(len(out), inputs), matrix, bias)
     return outs
 
 
@@ -100,12 +103,12 @@ def _attention(
     return [queries.unflatten(1, (heads, -1)), out.unflatten(1, (heads, -1))]
 
 
-def _lora(trial: Trial, slots: Sequence[int]) -> list[Tensor]:
+def _lora(trial: Trial, slots: Sequence[int], outputs: int = 150, inputs: int = 300) -> list[Tensor]:
     ranks = [40, 0, 3, 17]
-    down, up = trial.normal(4, 40, 300) / 17, trial.normal(4, 40, 150) / 4
+    down, up = trial.normal(4, 40, inputs) / 17, trial.normal(4, 40, outputs) / 4
     for slot, rank in enumerate(ranks):
         down[slot, rank:] = up[slot, rank:] = math.nan
-    out, x = trial.rows(len(slots), 150), trial.rows(len(slots), 300)
+    out, x = trial.rows(len(slots), outputs), trial.rows(len(slots), inputs)
     trial.kernels.lora(
         out, x, trial.put(down), trial.put(up), trial.put(ranks, torch.int32), trial.put(slots, torch.int32)
     )
@@ -113,15 +116,23 @@ def _lora(trial: Trial, slots: Sequence[int]) -> list[Tensor]:
 
 
 def _experts(
-    trial: Trial, encoding: Encoding | None, group: int, tokens: int, top_k: int, renormalize: bool
+    trial: Trial,
+    tokens: int,
+    encoding: Encoding | None = None,
+    group: int = 0,
+    top_k: int = 2,
+    renormalize: bool = True,
+    width: int = 104,
+    inner: int = 72,
 ) -> list[Tensor]:
-    gate_up, down = trial.matrix(144, 104, encoding, group, 5), trial.matrix(104, 72, encoding, group, 5)
+    gate_up = trial.matrix(2 * inner, width, encoding, group, 5)
+    down = trial.matrix(width, inner, encoding, group, 5)
     router = trial.rows(tokens, 5)
     router[:, 1] -= 9  # One expert gets no token but the first, and another nearly all.
     router[:, 3] += 2
     router[0] = 0.5
-    out = trial.blank(tokens, 104)
-    trial.kernels.experts(out, trial.rows(tokens, 104), router, gate_up, down, top_k, renormalize, "silu")
+    out = trial.blank(tokens, width)
+    trial.kernels.experts(out, trial.rows(tokens, width), router, gate_up, down, top_k, renormalize, "silu")
     return [out]
 
 
@@ -188,10 +199,16 @@ CASES: dict[str, Callable[[Trial], list[Tensor]]] = {
     "attention-size256-capped-normed": partial(_attention, heads=2, head_size=256, soft_cap=2.0, normed=True),
     "lora-decode": partial(_lora, slots=[2, -1, 0, 3, 1, 0, 2]),
     "lora-prompts": partial(_lora, slots=[3] * 45 + [-1] * 40 + [0] * 70 + [2]),
-    "experts-plain": partial(_experts, encoding=None, group=0, tokens=75, top_k=2, renormalize=True),
-    "experts-int8": partial(_experts, encoding="int8", group=0, tokens=1, top_k=3, renormalize=False),
-    "experts-int4": partial(_experts, encoding="int4", group=32, tokens=9, top_k=2, renormalize=False),
-    "experts-fp8": partial(_experts, encoding="fp8", group=0, tokens=20, top_k=1, renormalize=True),
+    "experts-plain": partial(_experts, tokens=75),
+    "experts-int8": partial(_experts, tokens=1, encoding="int8", top_k=3, renormalize=False),
+    "experts-int4": partial(_experts, tokens=9, encoding="int4", group=32, renormalize=False),
+    "experts-fp8": partial(_experts, tokens=20, encoding="fp8", top_k=1),
+    # A real model's rows are aligned, and for those a compiler makes other code.
+    "linear-aligned-int8": partial(_linear, encoding="int8", group=0, outputs=144, inputs=1024),
+    "linear-aligned-int4": partial(_linear, encoding="int4", group=128, outputs=144, inputs=1024),
+    "linear-aligned-fp8": partial(_linear, encoding="fp8", group=128, outputs=144, inputs=1024),
+    "experts-aligned": partial(_experts, tokens=100, width=256, inner=128),
+    "lora-aligned": partial(_lora, slots=[2, -1, 0, 3] + [0] * 40, outputs=256, inputs=1024),
     "sample-filters": partial(_sample, vocabulary=1003, repeats=4),
     "sample-ties": partial(_sample, vocabulary=301, repeats=3, tied=True),
     "sample-large-vocabulary": partial(_sample, vocabulary=70_001, repeats=1),

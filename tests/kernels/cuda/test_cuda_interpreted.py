@@ -12,10 +12,9 @@ from tests.kernels.cuda.processes import selected, triton_processes
 AS_ON_AN_H100 = [
     "attention-mixed",
     "attention-one-long-context",
-    "attention-decode-window",
-    "linear-int4-group128",
+    "linear-aligned-int4",
     "linear-int8",
-    "experts-plain",
+    "experts-aligned",
     "experts-int4",
     "lora-decode",
     "sample-masked-and-broken-rows",

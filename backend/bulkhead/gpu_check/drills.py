@@ -1,0 +1,97 @@
+"""Faults in the middle of a stream, which must go on as if nothing had happened."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from bulkhead.engine.engine import Engine
+from bulkhead.gpu_check.model import scored_by_transformers
+from bulkhead.gpu_check.sheet import Sheet, require
+from bulkhead.gpu_check.specimen import Answer, answer_of, compare, greedy, make_prompts, start_engine
+from bulkhead.gpu_check.streams import stream_all, wait_until
+from bulkhead.gpu_check.workers import FAULT_POSITION
+from bulkhead.supervisor.incidents import list_reports, read_report
+from bulkhead.worker.devices.cuda_placement import interpreting
+
+
+class _Drill:
+    def __init__(self, sheet: Sheet, engine: Engine) -> None:
+        self._sheet, self._engine = sheet, engine
+        self._shared = bool(engine.stats().standby_pids)
+        self._prompts = make_prompts([FAULT_POSITION - 2])
+        self._calm = self._stream()[0]
+
+    def _stream(self) -> tuple[Answer, float]:
+        (stream,) = stream_all(self._engine, self._prompts, greedy(6 if interpreting() else 40))
+        assert stream.output
+        return answer_of(stream.output), stream.longest_pause_s
+
+    def sharing(self) -> str:
+        require(self._shared, "there are no standbys; the log says why")
+        return "standbys are attached"
+
+    def accuracy(self) -> str:
+        expected = scored_by_transformers(self._sheet.folder / "specimen", self._prompts, [self._calm])
+        return compare([self._calm], expected, self._engine.settings.dtype)
+
+    def run(self, fault: str, causes: tuple[str, ...], rung: str = "swap") -> str:
+        engine, folder = self._engine, self._sheet.folder
+        if self._shared:
+            wait_until(lambda: engine.stats().standby_pids, "standbys")
+        earlier, order = set(list_reports(folder)), folder / f"fault-{fault}"
+        order.touch()
+        try:
+            answer, pause_s = self._stream()
+            require(not order.exists(), "the fault never struck")
+        finally:
+            order.unlink(missing_ok=True)
+        compare([answer], [self._calm], engine.settings.dtype)
+        wait_until(lambda: set(list_reports(folder)) - earlier, "the incident's report")
+        incident = read_report(min(set(list_reports(folder)) - earlier))
+        expected = incident.cause in causes and incident.action == (rung if self._shared else "replay")
+        told = f"{incident.cause}, {incident.action}"
+        require(
+            expected and incident.outcome == "recovered", f"{told}, {incident.outcome}: {incident.finding()}"
+        )
+        return f"{told}, a pause of {pause_s:.2f} s"
+
+
+def one_rank(sheet: Sheet) -> None:
+    # With no number of blocks, the cache is sized by a measured pass.
+    with start_engine(sheet, num_kv_blocks=None) as engine:
+        drill = _Drill(sheet, engine)
+        sheet.attempt("shared memory", drill.sharing)
+        sheet.attempt("a killed rank", partial(drill.run, "kill", ("crash",)))
+        sheet.attempt("a frozen rank", partial(drill.run, "freeze", ("hang",)))
+        sheet.attempt("a stalled stream", partial(drill.run, "stall", ("hang",)))
+        sheet.attempt("a device error", partial(drill.run, "trap", ("device",), "replay"))
+
+
+def _pair(sheet: Sheet, **settings: Any) -> tuple[Engine, str]:
+    if interpreting():
+        worker, label = "DrilledWorker", "two gloo ranks"
+    elif torch.cuda.device_count() > 1:
+        worker, label = "DrilledWorker", "two GPUs"
+    else:
+        worker, label = "LodgerWorker", "two ranks on one GPU"
+    return start_engine(sheet, worker, tensor_parallel_size=2, **settings), label
+
+
+def two_ranks(sheet: Sheet) -> None:
+    engine, label = _pair(sheet)
+    with engine:
+        drill = _Drill(sheet, engine)
+        sheet.attempt(f"{label}: against transformers", drill.accuracy)
+        sheet.attempt(f"{label}: a killed rank", partial(drill.run, "kill", ("crash", "collective")))
+        sheet.attempt(f"{label}: a stalled stream", partial(drill.run, "stall", ("hang",)))
+
+
+def collective_timeout(sheet: Sheet) -> None:
+    """The watchdog is held back, so that the collective's timeout comes first. NCCL's ends the process."""
+    engine, label = _pair(sheet, hang_timeout_s=40, collective_timeout_s=8 if interpreting() else 4)
+    with engine:
+        drill = _Drill(sheet, engine)
+        sheet.attempt(
+            f"{label}: a collective's timeout", partial(drill.run, "sleep", ("crash", "collective"))
+        )

@@ -1,0 +1,89 @@
+"""Ranks that report on themselves and suffer faults on request, through files in the incident folder."""
+
+import os
+import signal
+import socket
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import triton
+from msgspec import structs
+
+from bulkhead.board import Board
+from bulkhead.messages import Command, Load, Loaded, Place, Step, Stepped
+from bulkhead.worker.worker import Launched, Worker
+
+FAULT_POSITION = 22
+"""A fault waits for the decode step at this position."""
+_FOR_EVER_S = 600
+
+
+class DrilledWorker(Worker):
+    _stalled = False
+
+    @property
+    def _desk(self) -> Path:
+        return Path(self.settings.incident_dir or "")
+
+    def _report(self, kind: str, line: str) -> None:
+        with (self._desk / kind).open("a") as file:
+            print(line, file=file)
+
+    def load(self, command: Load) -> Loaded:
+        loaded = super().load(command)
+        triton.knobs.runtime.jit_post_compile_hook = lambda fn, **_: self._report("compiles", fn.name)
+        return loaded
+
+    def launch(self, command: Command) -> Launched:
+        launched = super().launch(command)
+        return launched._replace(done=lambda: False) if self._stalled else launched
+
+    def step(self, step: Step) -> Callable[[], Stepped]:
+        if FAULT_POSITION in step.positions and self.place.rank == self.place.ranks - 1:
+            for order in self._desk.glob("fault-*"):
+                order.unlink()
+                getattr(self, f"_{order.name.removeprefix('fault-')}")()
+        if self.device.torch_device.type != "cuda":
+            return super().step(step)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            answer = super().step(step)
+            torch.cuda.set_sync_debug_mode("default")
+        for warning in caught:
+            if "called a synchronizing" in str(warning.message):
+                self._report("waits", f"{Path(warning.filename).name}:{warning.lineno}")
+        return answer
+
+    def _kill(self) -> None:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    def _freeze(self) -> None:
+        os.kill(os.getpid(), signal.SIGSTOP)
+
+    def _sleep(self) -> None:
+        time.sleep(_FOR_EVER_S)
+
+    def _stall(self) -> None:
+        """The host carries on, and the device never gets any further."""
+        if self.device.torch_device.type == "cuda":
+            torch.cuda._sleep(_FOR_EVER_S * 2_000_000_000)
+        else:
+            self._stalled = True
+
+    def _trap(self) -> None:
+        device = self.device.torch_device
+        if device.type != "cuda":
+            raise torch.AcceleratorError("CUDA error: device-side assert triggered")
+        torch.zeros(1, device=device).index_select(0, torch.full((1,), 9, device=device))
+
+
+class LodgerWorker(DrilledWorker):
+    """Takes the first GPU whatever its rank. NCCL allows that only of ranks on different hosts."""
+
+    def __init__(self, place: Place, board: Board, lifeline: socket.socket) -> None:
+        os.environ |= {"NCCL_HOSTID": f"bulkhead-{place.rank}", "NCCL_IB_DISABLE": "1"}
+        super().__init__(structs.replace(place, local_rank=0, local_ranks=1), board, lifeline)
