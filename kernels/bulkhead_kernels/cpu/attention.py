@@ -179,8 +179,8 @@ class _Run:
                     for n in range(0, len(elements) * PAGE, self._line):
                         (fetch + elements[0] * PAGE + n).prefetch()
                 for element in elements:
-                    factors = [self._queries.row(row + n)[element] for n in range(height)]
-                    accumulate(totals, factors, [column.load(element * PAGE) for column in columns])
+                    factors = [self._queries.row(row + n) + element for n in range(height)]
+                    accumulate(totals, factors, (column.load(element * PAGE) for column in columns))
             for offset in range(height):
                 for n, total in enumerate(totals[offset]):
                     self._scores.row(offset).store(first + n * lanes, total)
@@ -233,8 +233,8 @@ class _Run:
                     for n in range(0, len(slots) * width, self._line):
                         (fetch + slots[0] * width + n).prefetch()
                     for slot in slots:
-                        factors = [weights.row(n)[slot] for n in range(height)]
-                        accumulate(totals, factors, [page.load(slot * padded + at) for at in columns])
+                        factors = [weights.row(n) + slot for n in range(height)]
+                        accumulate(totals, factors, (page.load(slot * padded + at) for at in columns))
             for place, sums in zip(places, totals, strict=True):
                 for at, total in zip(columns, sums, strict=True):
                     place.store(at, total)

@@ -70,8 +70,7 @@ class CpuKernels(Kernels):
         return panels.lay_out(form, self._target.lanes, allocate)
 
     def pack(self, matrix: Matrix, rows: Tensor | Quantized, first: int = 0, member: int = 0) -> None:
-        with torch.no_grad():
-            panels.pack(matrix, rows, first, member)
+        panels.pack(self._launch, matrix, rows, first, member)
 
     def kv_cache(
         self,

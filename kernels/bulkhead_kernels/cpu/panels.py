@@ -6,19 +6,35 @@ are padded to whole strips. Scales and zeros are [stack, panel, group, output].
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from bulkhead_kernels.cpu.native.flow import loop
+from bulkhead_kernels.cpu.native.flow import loop, unrolled
 from bulkhead_kernels.cpu.native.halves import WIDEN
-from bulkhead_kernels.cpu.native.launch import Argument
+from bulkhead_kernels.cpu.native.launch import Argument, Job
 from bulkhead_kernels.cpu.native.memory import Pointer
-from bulkhead_kernels.cpu.native.values import F32, I16, Operand, Value, ceil_div, minimum, target, value
+from bulkhead_kernels.cpu.native.program import Launcher
+from bulkhead_kernels.cpu.native.values import (
+    F32,
+    I16,
+    Operand,
+    Value,
+    ceil_div,
+    maximum,
+    minimum,
+    target,
+    value,
+)
 from bulkhead_kernels.operands import PLAIN_DTYPES, Allocate, Encoding, Form, Matrix, Quantized
 
 STRIP_VECTORS = 4
 
+_Order = Literal["plain", "paired", "nibbles"]
+"""Where the two vectors lie: one after the other, or lane by lane in a 32-bit word or in a byte."""
+_ROWS_AT_ONCE, _INPUTS_AT_ONCE = 1024, 256
+_SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _BITS: dict[Encoding, int] = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "fp8": 8, "int4": 4}
 _VALUE_DTYPES = {"int8": torch.int8, "int4": torch.uint8, "fp8": torch.float8_e4m3fn}
 # An fp8 number moved into a float16's bits is this many times too small.
@@ -35,58 +51,55 @@ def lay_out(form: Form, lanes: int, allocate: Allocate) -> Matrix:
     return Matrix(form, data, scales, allocate(shape, torch.uint8) if form.encoding == "int4" else None)
 
 
-def pack(matrix: Matrix, rows: Tensor | Quantized, first: int, member: int) -> None:
-    form, data = matrix.form, matrix.data[member]
+def pack(launch: Launcher, matrix: Matrix, rows: Tensor | Quantized, first: int, member: int) -> None:
+    form = matrix.form
     values = rows.values if isinstance(rows, Quantized) else rows
     if isinstance(rows, Quantized) == (form.encoding in PLAIN_DTYPES):
         raise ValueError(f"a matrix of {form.encoding} cannot be packed from a {type(rows).__name__}")
     if values.shape[1:] != (form.inputs,) or not 0 <= first <= form.outputs - len(values):
         raise ValueError(f"rows of shape {tuple(values.shape)} from {first} on do not fit {form}")
-    if form.encoding == "bfloat16":
-        _place(data.view(torch.bfloat16).unflatten(2, (-1, 2)).permute(0, 3, 2, 1), values, first)
-    elif not isinstance(rows, Quantized):
-        _place(_by_output(data.view(PLAIN_DTYPES[form.encoding])), values, first)
-    else:
-        if values.dtype != _VALUE_DTYPES[form.encoding]:
-            raise ValueError(f"a matrix of {form.encoding} cannot be packed from {values.dtype}")
-        if form.encoding == "int4":
-            _place_nibbles(data, values, first)
-        else:
-            _place(_by_output(data), values.view(torch.uint8), first)
-        assert matrix.scales is not None
-        factor = _FP8_SHORTFALL if form.encoding == "fp8" else 1.0
-        _place(_by_output(matrix.scales[member]), rows.scales * factor, first)
-        if matrix.zeros is not None:
-            zeros = torch.zeros_like(rows.scales) if rows.zeros is None else rows.zeros
-            _place(_by_output(matrix.zeros[member]), zeros, first)
+
+    def place(panels: Tensor, source: Tensor, start: int, order: _Order = "plain") -> None:
+        bits = _SAME_SIZE[source.element_size()]
+        sizes = (source.shape[1], source.stride(1), start)
+        launch(_place, len(source), panels[member].view(bits), source.cpu().view(bits), *sizes, order=order)
+
+    if not isinstance(rows, Quantized):
+        # In pieces, so that a change of type never copies a whole tensor.
+        for start in range(0, len(rows), _ROWS_AT_ONCE):
+            piece = rows[start : start + _ROWS_AT_ONCE].detach().to("cpu", PLAIN_DTYPES[form.encoding])
+            place(matrix.data, piece, first + start, "paired" if form.encoding == "bfloat16" else "plain")
+        return
+    if values.dtype != _VALUE_DTYPES[form.encoding]:
+        raise ValueError(f"a matrix of {form.encoding} cannot be packed from {values.dtype}")
+    assert matrix.scales is not None
+    shape, factor = (len(values), form.groups), _FP8_SHORTFALL if form.encoding == "fp8" else 1.0
+    place(matrix.data, values, first, "nibbles" if form.encoding == "int4" else "plain")
+    place(matrix.scales, (rows.scales.float() * factor).expand(shape), first)
+    if matrix.zeros is not None:
+        place(
+            matrix.zeros, (torch.zeros(1) if rows.zeros is None else rows.zeros).byte().expand(shape), first
+        )
 
 
-def _by_output(panels: Tensor) -> Tensor:
-    return panels.unflatten(2, (2, -1)).permute(0, 2, 3, 1)
-
-
-def _place(panels: Tensor, rows: Tensor, first: int) -> None:
-    """Copy rows into a view that is [panel, vector, lane, input]: whole panels at once, the rest singly."""
-    lanes = panels.shape[2]
-    while len(rows):
-        panel, column = divmod(first, 2 * lanes)
-        if column == 0 and (whole := len(rows) // (2 * lanes)):
-            count = whole * 2 * lanes
-            panels[panel : panel + whole] = rows[:count].unflatten(0, (whole, 2, lanes))
-        else:
-            half, lane = divmod(column, lanes)
-            count = min(lanes - lane, len(rows))
-            panels[panel, half, lane : lane + count] = rows[:count]
-        first, rows = first + count, rows[count:]
-
-
-def _place_nibbles(data: Tensor, rows: Tensor, first: int) -> None:
-    """A byte holds one lane of both vectors, so panels are taken apart, changed and put together."""
-    width = 2 * data.shape[2]
-    touched = data[first // width : -(-(first + len(rows)) // width)]
-    apart = torch.stack([touched & 15, touched >> 4], dim=1)
-    _place(apart.transpose(2, 3), rows, first % width)
-    torch.add(apart[:, 0], apart[:, 1], alpha=16, out=touched)
+def _place(
+    job: Job, panels: Pointer, rows: Pointer, inputs: Value, step: Value, first: Value, *, order: _Order
+) -> None:
+    """Copy rows into their columns, a panel to a task. `step` is the rows' stride between inputs."""
+    lanes, stop = target().lanes, first + job.tokens
+    panel = first // (2 * lanes) + job.task(ceil_div(stop, 2 * lanes) - first // (2 * lanes))
+    width = lanes if order == "nibbles" else 2 * lanes
+    for block in loop(0, inputs, _INPUTS_AT_ONCE):
+        for output in loop(maximum(panel * 2 * lanes, first), minimum((panel + 1) * 2 * lanes, stop)):
+            lane, half = output % lanes, output // lanes % 2
+            column = {"plain": half * lanes + lane, "paired": 2 * lane + half, "nibbles": lane}[order]
+            place, source = panels.row(panel) + column, rows.row(output - first)
+            for indices in unrolled(block, minimum(block + _INPUTS_AT_ONCE, inputs), 4):
+                for index in indices:
+                    item = source[index * step]
+                    if order == "nibbles":
+                        item = (place[index * width] & (value(0xF0) >> 4 * half)) | ((item & 15) << 4 * half)
+                    place[index * width] = item
 
 
 def arguments(matrix: Matrix) -> tuple[Argument, ...]:

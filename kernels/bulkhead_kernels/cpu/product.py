@@ -5,10 +5,11 @@ added in order), whatever tile it falls in. So it does not depend on the other r
 """
 
 import itertools
+from collections.abc import Iterable
 
 from bulkhead_kernels.cpu.native.flow import loop, spans, unrolled, when
 from bulkhead_kernels.cpu.native.launch import Job
-from bulkhead_kernels.cpu.native.memory import CACHE_LINE, Pointer, local
+from bulkhead_kernels.cpu.native.memory import CACHE_LINE, Pointer, barrier, local
 from bulkhead_kernels.cpu.native.values import (
     Value,
     Variable,
@@ -95,7 +96,7 @@ def _tile(
                     weights = [
                         matrix.weights(start, index, zero) for start, zero in zip(starts, zeros, strict=True)
                     ]
-                    accumulate(totals, [source[index] for source in sources], [*itertools.chain(*weights)])
+                    accumulate(totals, [source + index for source in sources], itertools.chain(*weights))
             scales = [scale for panel in panels for scale in matrix.group_scales(panel, group)]
             for row, n in itertools.product(range(rows), range(2 * together)):
                 place, total = sums.row(row) + (2 * part + n) * lanes, totals[row][n]
@@ -104,15 +105,24 @@ def _tile(
                 )
 
 
-def accumulate(totals: list[list[Variable]], factors: list[Value], vectors: list[Value]) -> None:
-    """Add the outer product of scalar `factors` and `vectors` to a tile."""
-    repeated = [vector(factor) for factor in factors]
-    cells = list(itertools.product(range(len(factors)), range(len(vectors))))
-    if len(factors) < len(vectors):
-        # The side that varies fastest stays in registers, so it should be the shorter one.
-        cells.sort(key=lambda cell: cell[1])
-    for row, column in cells:
-        totals[row][column].set(fma(repeated[row], vectors[column], totals[row][column]))
+def accumulate(totals: list[list[Variable]], factors: list[Pointer], vectors: Iterable[Value]) -> None:
+    """Add the outer product of the scalars at `factors` and of `vectors` to a tile.
+
+    The shorter side stays in registers while the other passes through one, so `vectors` may load lazily.
+    """
+    if len(factors) < len(totals[0]):
+        held = [vector(factor[0]) for factor in factors]
+        for column, items in enumerate(vectors):
+            for row, repeated in zip(totals, held, strict=True):
+                row[column].set(fma(repeated, items, row[column]))
+            barrier()
+    else:
+        held = list(vectors)
+        for row, factor in zip(totals, factors, strict=True):
+            repeated = vector(factor[0])
+            for total, items in zip(row, held, strict=True):
+                total.set(fma(repeated, items, total))
+            barrier()
 
 
 def embed(

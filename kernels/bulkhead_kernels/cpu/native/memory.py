@@ -131,6 +131,11 @@ class Pointer:
         return items.to(_STORED[self.dtype])
 
 
+def barrier() -> None:
+    """Keep later loads from moving above this point, where they would hold registers for longer."""
+    builder().asm(ir.FunctionType(VOID, []), "", "~{memory}", [], side_effect=True)
+
+
 def local(rows: int, width: int, dtype: str = "float32") -> Pointer:
     """An array on the stack, not cleared."""
     slot = stack_slot(_STORED[dtype], rows * width)
