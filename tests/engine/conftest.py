@@ -1,0 +1,51 @@
+import pytest
+
+from bulkhead import Engine
+from tests.checkpoints import reference_model, write_adapter
+from tests.workers import Orders
+
+
+@pytest.fixture(scope="session")
+def reference(tiny_llama):
+    return reference_model(tiny_llama)
+
+
+@pytest.fixture(scope="session")
+def adapters(tmp_path_factory, tiny_llama):
+    folder = tmp_path_factory.mktemp("adapters")
+    return {name: write_adapter(folder / name, tiny_llama, seed, 2 + seed) for seed, name in enumerate("abc")}
+
+
+@pytest.fixture(scope="session")
+def start(tiny_llama, adapters):
+    """Starts an engine with three adapters for two slots."""
+
+    def start(**settings):
+        engine = Engine(tiny_llama, **{"standby": False, "enable_lora": True, "max_loras": 2, **settings})
+        for name, folder in adapters.items():
+            engine.add_lora(name, folder)
+        return engine
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def engine(start):
+    with start() as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def cramped(start):
+    """Chunks every prompt, and preempts."""
+    with start(max_num_batched_tokens=7, num_kv_blocks=8) as engine:
+        yield engine
+
+
+@pytest.fixture
+def orders(tmp_path, monkeypatch):
+    (tmp_path / "orders").mkdir()
+    orders = Orders(tmp_path / "orders")
+    for name, value in orders.env.items():
+        monkeypatch.setenv(name, value)
+    return orders

@@ -1,0 +1,75 @@
+"""The `worker_cls` that obeys `workers.Orders`."""
+
+import os
+import runpy
+import time
+from pathlib import Path
+
+from bulkhead.messages import Probe
+from bulkhead.worker.serving import Channel
+from bulkhead.worker.worker import Worker
+
+# Triton's stub does not have the checkout on its path, and so neither do its ranks.
+_orders = runpy.run_path(str(Path(__file__).with_name("workers.py")))
+POISON, commit, is_held, take_order = (_orders[n] for n in ("POISON", "commit", "is_held", "take_order"))
+
+
+class FaultyWorker(Worker):
+    armed = None
+    active = False
+    batch = 0
+
+    def load(self, command):
+        if fault := take_order(self.place.rank, {"load"}):
+            commit(fault)
+        loaded = super().load(command)
+        self.active = not command.attach
+        perform = self.collectives.perform
+
+        def perform_unless_armed(*collective):
+            # The third collective from now lies within a layer.
+            if self.armed and self.collectives.digest == self.armed[1] + 2:
+                fault, self.armed = self.armed[0], None
+                return None if fault == "skip" else commit(fault)
+            return perform(*collective)
+
+        self.collectives.perform = perform_unless_armed
+        return loaded
+
+    def launch(self, command):
+        if isinstance(command, Probe) and self.active and (fault := take_order(self.place.rank, {"idle"})):
+            commit(fault)
+        return super().launch(command)
+
+    def step(self, step):
+        self.active = True
+        while is_held() and step.rows != [self.settings.max_num_seqs]:
+            self.board.tick()
+            time.sleep(0.005)
+        if POISON in step.tokens and self.place.rank == self.place.ranks - 1:
+            os._exit(70)
+        fault = take_order(self.place.rank, self._moments(step))
+        if fault == "deaf":
+            Channel.receive = lambda *_: commit("sleep")
+        elif fault == "lie":
+            answer = super().step(step)()
+            answer.digest ^= 1
+            return lambda: answer
+        elif fault and self.settings.tensor_parallel_size > 1:
+            self.armed = (fault, self.collectives.digest)
+        elif fault:
+            commit(fault)
+        return super().step(step)
+
+    def _moments(self, step):
+        before, self.batch = self.batch, len(step.rows)
+        if step.rows == [self.settings.max_num_seqs]:
+            return {"trial"}
+        if max(step.counts) > 1:
+            return {"step", "prefill"}
+        moments = {"step", "decode"} if min(step.positions) > 45 else {"step"}
+        # Where no sequence is near its end, a batch shrinks only by preemption.
+        return moments | {"shrunk"} if self.batch < before else moments
+
+    def spoils_memory(self, error):
+        return isinstance(error, MemoryError)

@@ -1,0 +1,75 @@
+"""The supervisor's decisions, which take facts and a clock reading."""
+
+import pytest
+
+from bulkhead.board import Progress
+from bulkhead.messages import Probe, scratch_step
+from bulkhead.supervisor.faults import Sighting, culprit
+from bulkhead.supervisor.ladder import WINDOW_S, Ladder, Suspicion
+from bulkhead.supervisor.pace import Pace
+from bulkhead.supervisor.watchdog import Silence
+
+
+def rank(entered, left, condition="running", answered=8, layer=3):
+    return Sighting(condition, Progress(9, answered, layer, entered, left))
+
+
+@pytest.mark.parametrize(
+    ("sightings", "team", "blamed"),
+    [
+        pytest.param([rank(0, 0)], 1, 0, id="one rank"),
+        pytest.param([rank(5, 4), rank(4, 4), rank(5, 4)], 3, 1, id="the others wait"),
+        pytest.param([rank(5, 4), rank(5, 4, "stopped")], 2, 1, id="stopped within the collective"),
+        pytest.param([rank(6, 5), rank(5, 4)], 2, 1, id="stuck in the collective before"),
+        pytest.param([rank(5, 4), rank(4, 4, answered=9)], 2, 1, id="skipped one and finished"),
+        pytest.param([rank(5, 5), rank(5, 5, "exited")], 2, 1, id="dead"),
+        pytest.param([rank(9, 9, layer=4), rank(9, 9, layer=3)], 2, 1, id="a device is behind"),
+        pytest.param([rank(5, 4), rank(5, 4)], 2, None, id="all in the same collective"),
+        pytest.param([rank(9, 9), rank(9, 9)], 2, None, id="all devices in the same layer"),
+        pytest.param([rank(70, 70), rank(3, 2)], 1, 0, id="a stage waits to receive"),
+        pytest.param([rank(3, 2), rank(70, 70)], 1, 1, id="a stage waits to send"),
+        pytest.param([rank(7, 7, answered=9), rank(3, 2)], 1, 0, id="a stage never sent"),
+        pytest.param([rank(8, 7), rank(7, 6), rank(3, 2), rank(3, 2)], 2, 1, id="behind within its stage"),
+    ],
+)
+def test_culprit_is_the_rank_that_the_others_wait_for(sightings, team, blamed):
+    assert culprit(sightings, 9, team) == blamed
+
+
+def climb(ladder, now=0, cause="hang", sound=True, **suspicion):
+    return ladder.choose(now, cause, Suspicion(**suspicion), sound)
+
+
+def test_restarts_are_spent_and_come_back_with_time():
+    ladder = Ladder(2)
+    assert [climb(ladder, now) for now in (0, 10, 20, WINDOW_S + 1)] == ["swap", "swap", "unload", "swap"]
+
+
+@pytest.mark.parametrize(
+    "facts", [{"cause": "device"}, {"cause": "disagreement"}, {"sound": False}, {"repeated": True}]
+)
+def test_suspect_memory_is_replayed_unless_no_restart_is_allowed(facts):
+    assert (climb(Ladder(1), **facts), climb(Ladder(0), **facts)) == ("replay", "unload")
+
+
+def test_conviction_runs_on_bounded_credit_and_is_refunded():
+    ladder = Ladder(2)
+    climb(ladder, suspects=frozenset({1}))
+    rungs = [climb(ladder, suspects=frozenset({7}), repeated=bool(turn)) for turn in range(5)]
+    assert rungs == ["swap", "replay", "replay", "replay", "unload"]
+    ladder.refund(7)
+    assert [climb(ladder), climb(ladder)] == ["swap", "unload"]
+
+
+def test_allowance_stretches_only_for_a_step_that_is_expected_to_be_slow():
+    pace = Pace(2, layers=40, warm_up=[(1, 0.2), (16, 1.0)])
+    small, large = scratch_step(0, [16]), scratch_step(0, [512])
+    assert [pace.allowance_s(command) for command in (Probe(), small, large)] == pytest.approx([2, 2, 9.6])
+    for seconds in (10, 200, 10):
+        pace.note(512, seconds)
+    assert pace.allowance_s(large) == pytest.approx(3)
+
+
+def test_silence_runs_from_the_last_change():
+    silence = Silence()
+    assert [silence.measure(state, now) for now, state in enumerate("aaabb")] == [0, 1, 2, 0, 1]

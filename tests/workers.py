@@ -1,0 +1,84 @@
+"""A rank that misbehaves on orders, which tests leave as files in a folder."""
+
+import json
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+VARIABLE = "BULKHEAD_TEST_ORDERS"
+POISON = 300
+"""The tiny models have a row for this id and their tokenizer has no token, so it is never sampled."""
+
+
+class Orders:
+    """The test's side."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.env = {VARIABLE: str(folder)}
+        self.settings = {"worker_cls": f"{Path(__file__).with_name('faulty_rank.py')}:FaultyWorker"}
+
+    def give(self, fault, when, rank=1, name="a"):
+        """One rank commits the fault once. Orders are taken in the order of their names."""
+        draft = self.folder / f"draft-{name}"
+        draft.write_text(json.dumps({"fault": fault, "when": when, "rank": rank}))
+        draft.rename(self.folder / f"order-{name}")
+
+    def pending(self):
+        return sorted(self.folder.glob("order-*"))
+
+    def hold(self):
+        """Steps wait, and show progress meanwhile, until `release`."""
+        (self.folder / "hold").touch()
+
+    def release(self):
+        (self.folder / "hold").unlink(missing_ok=True)
+
+    def clear(self):
+        for path in self.folder.iterdir():
+            path.unlink()
+
+
+def take_order(rank, moments):
+    """The rank's side: the fault to commit now, if any."""
+    for path in sorted(Path(os.environ[VARIABLE]).glob("order-*"))[:1]:
+        try:
+            order = json.loads(path.read_text())
+            if order["rank"] == rank and order["when"] in moments:
+                path.unlink()
+                return order["fault"]
+        except FileNotFoundError:
+            pass
+    return None
+
+
+def is_held():
+    return Path(os.environ[VARIABLE], "hold").exists()
+
+
+def commit(fault):
+    if fault == "stop":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    elif fault == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif fault == "raise":
+        raise ArithmeticError("ordered to")
+    elif fault == "device":
+        raise MemoryError("ordered to")
+    elif fault == "spin":
+        threading.Thread(target=_stay_busy, daemon=True).start()
+        _spin_forever()
+    # A stopped rank is woken for its stack, and must not get on with the step.
+    time.sleep(3600)
+
+
+def _stay_busy():
+    while True:
+        time.sleep(0.01)
+
+
+def _spin_forever():
+    while True:
+        pass
