@@ -12,6 +12,7 @@ from bulkhead.values import unknown
 
 COMMANDS = {
     "serve": "serve a model, or a model repository, with Triton",
+    "gateway": "serve an OpenAI-style API in front of a running server",
     "generate": "continue a prompt, with no server",
     "chat": "chat with a running server",
     "status": "show a running server's models, ranks, queue and speed",
@@ -28,6 +29,7 @@ COMMANDS = {
 
 _EXTRAS = {"grpc": "client", "prometheus_client": "client", "tritonclient": "client"}
 _EXTRAS |= {"aiohttp": "bench", "matplotlib": "bench"}
+_EXTRAS |= dict.fromkeys(("fastapi", "starlette", "uvicorn", "uvloop"), "openai")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -14,7 +14,8 @@ from bulkhead.cli.serve_target import prepare_target
 from bulkhead.cli.terminal import Progress, say, show_warnings
 from bulkhead.errors import InvalidArgument
 from bulkhead.launch import Server, access, find_tritonserver
-from bulkhead.launch.ports import claim_ports
+from bulkhead.launch.gateway import Gateway
+from bulkhead.launch.ports import claim_ports, reachable
 from bulkhead.values import number
 
 _PORTS = {"http": 8000, "grpc": 8001, "metrics": 8002}
@@ -27,11 +28,17 @@ def main(arguments: list[str]) -> None:
     for ending in (signal.SIGINT, signal.SIGTERM):
         signal.signal(ending, signal.default_int_handler)
     flags, exit_timeout_s = _read_flags(options.flags)
-    restricted = not access.is_loopback(options.host) if options.restrict is None else options.restrict
+    restricted = restricts(options.host, options.restrict)
     if restricted:
         flags += access.restriction_flags()
     # What can fail at once should do so before a long download.
-    ports = claim_ports(options.host, {name: getattr(options, f"{name}_port") for name in _PORTS})
+    wanted = {name: getattr(options, f"{name}_port") for name in (*_PORTS, "openai")}
+    ports = claim_ports(options.host, {name: port for name, port in wanted.items() if port is not None})
+    gateway = None
+    if "openai" in ports:
+        gateway = Gateway(
+            options.host, ports["openai"], reachable(options.host, ports["grpc"]), exit_timeout_s
+        )
     find_tritonserver()
     settings = checked(options.settings)
     models = prepare_target(options.target, options.name, settings, flags)
@@ -52,22 +59,36 @@ def main(arguments: list[str]) -> None:
     )
     signals = _Signals()
     try:
-        _load(server, models, signals)
-        serve_output.summarize(server, restricted)
+        _load(server, gateway, models, signals)
+        serve_output.summarize(server, gateway, restricted)
         log.start_serving()
         while not signals.received:
             if server.process.poll() is not None:
                 raise server.exit_error()
             for name in server.take_dead_models():
                 say(f"{name}: its Python stub has died, and Triton does not restart it. Restart the server.")
+            if gateway and (status := gateway.status) is not None:
+                gateway.restart()
+                say(f"The gateway ended with status {status}, and starts again.")
             time.sleep(0.2)
         signals.raise_if_urgent()
         say(f"Stopping: open streams have {exit_timeout_s:g} s to finish. Ctrl-C ends them now.")
+        if gateway:
+            gateway.begin_drain()
         server.drain(signals.raise_if_urgent)
+        if gateway:
+            gateway.finish_drain(signals.raise_if_urgent)
     except KeyboardInterrupt:
         say("Stopping.")
     finally:
+        if gateway:
+            gateway.stop()
         server.stop()
+
+
+def restricts(host: str, asked: bool | None) -> bool:
+    """Whether Triton's control calls get a key. `asked` is the user's own choice, if there is one."""
+    return not access.is_loopback(host) if asked is None else asked
 
 
 class _Signals:
@@ -86,7 +107,9 @@ class _Signals:
             raise KeyboardInterrupt
 
 
-def _load(server: Server, models: Path | Mapping[str, Mapping[str, Any]], signals: _Signals) -> None:
+def _load(
+    server: Server, gateway: Gateway | None, models: Path | Mapping[str, Mapping[str, Any]], signals: _Signals
+) -> None:
     progress = Progress(
         f"Loading {models if isinstance(models, Path) else next(iter(models.values()))['model']}"
     )
@@ -99,6 +122,9 @@ def _load(server: Server, models: Path | Mapping[str, Mapping[str, Any]], signal
     server.start()
     try:
         server.wait_until_ready(tick)
+        if gateway:
+            gateway.start()
+            gateway.wait_until_ready(tick)
     finally:
         progress.clear()
 
@@ -111,6 +137,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     for name, port in _PORTS.items():
         line = f"default: {port}; 0 picks a free one"
         parser.add_argument(f"--{name}-port", type=int, default=port, metavar="PORT", help=line)
+    line = "also serve an OpenAI-style API there; 0 picks a free one"
+    parser.add_argument("--openai-port", type=int, metavar="PORT", help=line)
     parser.add_argument(
         "--restrict",
         action=argparse.BooleanOptionalAction,

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from bulkhead.cli.terminal import printable, say
 from bulkhead.launch import Server, access
+from bulkhead.launch.gateway import Gateway, key_notice
 from bulkhead.server.notices import LOG_MARK, Loaded
 
 _LOG_LINE = re.compile(r"([IWE])\d{4} (\d\d:\d\d:\d\d)\.\d+ \d+ \S+\] (.*)")
@@ -45,7 +46,7 @@ class LogFilter:
         self._serving = self._shows_plain_lines = True
 
 
-def summarize(server: Server, restricted: bool) -> None:
+def summarize(server: Server, gateway: Gateway | None, restricted: bool) -> None:
     models = server.loaded()
     lines = [f"Ready: {_describe(model)}" for model in models] or ["Ready, with no Bulkhead model loaded"]
     lines += [
@@ -53,6 +54,8 @@ def summarize(server: Server, restricted: bool) -> None:
         f"  gRPC     {server.grpc_address}",
         f"  metrics  http://{server.metrics_address}/metrics",
     ]
+    if gateway:
+        lines += [f"  OpenAI   http://{gateway.address}/v1", *key_notice(server.host, gateway.port)]
     if not access.is_loopback(server.host):
         ports = ", ".join(map(str, server.ports.values()))
         lines.append(f"Ports {ports} on {server.host} are open without a key, for inference and metrics.")

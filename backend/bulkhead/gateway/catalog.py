@@ -18,7 +18,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from bulkhead.client import AsyncClient
 from bulkhead.client.wire import read_chunk, streaming_method, transport_error
 from bulkhead.errors import BulkheadError, Unavailable
-from bulkhead.gateway.refusals import Refusal, is_model_gone
+from bulkhead.gateway.refusals import Refusal, is_stub_dead, is_unloaded
 from bulkhead.values import show
 
 ANSWER_TIMEOUT_S = 5.0
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 class Description(msgspec.Struct):
     state: str
-    """The engine's; or `unavailable`, `unloaded`, `unresponsive` or `unreachable`."""
+    """The engine's; or `unavailable`, `unloaded`, `dead`, `unresponsive` or `unreachable`."""
     max_model_len: int = 0
     adapters: list[str] = []
     tool_format: str | None = None
@@ -117,7 +117,7 @@ class Catalog:
         """Whether its stub has died. Triton leaves such a model's streams open for ever."""
         description = await self.describe(model)
         silent_s = time.monotonic() - self._silent_since.get(model, time.monotonic())
-        return silent_s > LOST_AFTER_S or description.reason.startswith("Failed to process")
+        return silent_s > LOST_AFTER_S or description.state == "dead"
 
     async def _look_around(self) -> BulkheadError | None:
         try:
@@ -151,7 +151,7 @@ class Catalog:
                 return Description("unresponsive", reason=f"it did not answer in {ANSWER_TIMEOUT_S:g} s")
             found = Description("unreachable", reason=transport_error(error, self._client.address).reason)
         except BulkheadError as error:
-            state = "unloaded" if is_model_gone(error) else "unavailable"
+            state = "unloaded" if is_unloaded(error) else "dead" if is_stub_dead(error) else "unavailable"
             found = Description(state, reason=error.reason)
         except (ValueError, IndexError):
             found = Description("unavailable", reason="its answer is not that of a Bulkhead model")

@@ -20,6 +20,7 @@ _STATUSES = {
     "DEADLINE_EXCEEDED": 504,
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_DEAD_STUB = re.compile(r"(Failed to process .*)?Stub process .*is not healthy")
 _TOO_LONG = re.compile(r"the prompt has .* tokens and this model takes")
 
 
@@ -57,11 +58,14 @@ def refusal_for(error: BaseException) -> Refusal:
         return Refusal(429, "rate_limit_exceeded", reason)
     if _TOO_LONG.match(reason):
         return Refusal(400, "context_length_exceeded", reason)
-    if is_model_gone(error):
-        return Refusal(503, "unavailable", f"the model is not loaded: {reason}")
+    if is_unloaded(error) or is_stub_dead(error):
+        return Refusal(503, "unavailable", f"the model is not running: {reason}")
     return Refusal(_STATUSES.get(error.code, 500), error.code.lower(), reason)
 
 
-def is_model_gone(error: BulkheadError) -> bool:
-    """Triton's own words for a model that has been unloaded, or whose stub has died."""
-    return error.reason.startswith(("Request for unknown model", "Failed to process the request"))
+def is_unloaded(error: BulkheadError) -> bool:
+    return error.reason.startswith("Request for unknown model")
+
+
+def is_stub_dead(error: BulkheadError) -> bool:
+    return _DEAD_STUB.match(error.reason) is not None

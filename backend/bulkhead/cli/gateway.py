@@ -1,0 +1,49 @@
+"""`bulkhead gateway`: the OpenAI-style API alone, in front of a Triton that runs elsewhere."""
+
+import re
+import socket
+
+from bulkhead.cli.arguments import Parser
+from bulkhead.cli.terminal import printable, show_warnings
+from bulkhead.errors import InvalidArgument
+from bulkhead.launch.gateway import KEY_VARIABLE, api_key, key_notice
+from bulkhead.launch.ports import reachable
+from bulkhead.values import number, show
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("gateway", epilog=f"If ${KEY_VARIABLE} is set, clients must send it as their API key.")
+    line = "Triton's gRPC address (default: 127.0.0.1:8001)"
+    parser.add_argument("--server", default="127.0.0.1:8001", metavar="HOST:PORT", help=line)
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    parser.add_argument("--port", type=int, default=9000, help="default: 9000; 0 picks a free one")
+    line = "serve only this model; may be repeated (default: every Bulkhead model)"
+    parser.add_argument("--model", action="append", default=[], metavar="NAME", help=line)
+    line = "how long open streams may go on after SIGTERM (default: 30)"
+    parser.add_argument("--exit-timeout-s", default="30", metavar="SECONDS", help=line)
+    options = parser.parse(arguments)
+    if not re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):[0-9]{1,5}", options.server):
+        raise InvalidArgument(f"--server must be the HOST:PORT of Triton's gRPC, not {show(options.server)}")
+    exit_timeout_s = number(0, 86_400)("--exit-timeout-s", options.exit_timeout_s)
+    key = api_key()
+    show_warnings()
+    # Imported here, so that --help needs no extra.
+    from bulkhead.gateway.process import run
+
+    with _listen(options.host, options.port) as listener:
+        port = listener.getsockname()[1]
+        lines = [f"Gateway to {options.server}", f"  OpenAI   http://{reachable(options.host, port)}/v1"]
+        summary = printable("\n".join([*lines, *key_notice(options.host, port)]))
+        run(listener, options.server, options.model, key, exit_timeout_s, lambda: print(summary, flush=True))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not 0 <= port <= 65535:
+        raise InvalidArgument(f"--port must be between 0 and 65535, not {port}")
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        cause = (error.strerror or str(error)).partition(" (")[0]
+        raise InvalidArgument(
+            f"cannot listen on {host} port {port}: {cause}; change --host or --port"
+        ) from None

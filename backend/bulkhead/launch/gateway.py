@@ -1,0 +1,125 @@
+"""The gateway as a child of `serve`, and the API key that both speak of."""
+
+import contextlib
+import http.client
+import importlib.util
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import psutil
+
+from bulkhead.errors import DeadlineExceeded, InvalidArgument, Unavailable, Unsupported
+from bulkhead.launch.access import is_loopback
+from bulkhead.launch.compound import Compound
+from bulkhead.launch.ports import reachable
+
+KEY_VARIABLE = "BULKHEAD_API_KEY"
+_START_S = 120.0
+_STEADY_S = 30.0
+_MOST_BRIEF_LIVES = 3
+_CLOSE_S = 5.0
+"""For the last events to leave, once the time to drain is over."""
+
+
+def api_key() -> str | None:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not re.fullmatch(r"[!-~]*", key):
+        raise InvalidArgument(f"{KEY_VARIABLE} may hold only ASCII letters, digits and signs, with no blank")
+    return key or None
+
+
+def key_notice(host: str, port: int) -> list[str]:
+    if api_key():
+        return [f"The OpenAI port {port} needs the key in {KEY_VARIABLE}, except for /health."]
+    if is_loopback(host):
+        return []
+    return [f"The OpenAI port {port} on {host} is open without a key; set {KEY_VARIABLE} to ask for one."]
+
+
+class Gateway:
+    """`bulkhead gateway`, which does not outlive this process. Making one only checks that it could run."""
+
+    def __init__(self, host: str, port: int, grpc_address: str, exit_timeout_s: float) -> None:
+        api_key()
+        for module in ("fastapi", "uvicorn", "uvloop", "tritonclient"):
+            if importlib.util.find_spec(module) is None:
+                raise Unsupported(f"--openai-port needs {module}; run: pip install 'triton-bulkhead[openai]'")
+        self.port, self.address = port, reachable(host, port)
+        self._exit_timeout_s = exit_timeout_s
+        # -P, so that no file in the working directory is taken for a module.
+        self._command = [sys.executable, "-P", "-m", "bulkhead.cli", "gateway", f"--server={grpc_address}"]
+        self._command += [f"--host={host}", f"--port={port}", f"--exit-timeout-s={exit_timeout_s}"]
+        self._compound: Compound | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        self._started = self._deadline = 0.0
+        self._brief_lives = 0
+
+    @property
+    def status(self) -> int | None:
+        """None unless it has ended."""
+        return self._process.poll() if self._process else None
+
+    def start(self) -> None:
+        self._started = time.monotonic()
+        self._compound = self._compound or Compound()
+        self._process = subprocess.Popen(
+            self._command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            process_group=self._compound.process_group,
+        )
+
+    def restart(self) -> None:
+        """Triton's own clients need not suffer for its death, unless it cannot stay up at all."""
+        brief = time.monotonic() - self._started < _STEADY_S
+        self._brief_lives = self._brief_lives + 1 if brief else 0
+        if self._brief_lives >= _MOST_BRIEF_LIVES:
+            raise Unavailable(f"the gateway keeps ending, now with status {self.status}")
+        self.start()
+
+    def wait_until_ready(self, tick: Callable[[], object]) -> None:
+        deadline = time.monotonic() + _START_S
+        while self._health() is None:
+            if self.status is not None:
+                raise Unavailable(f"the gateway ended with status {self.status}")
+            if time.monotonic() > deadline:
+                raise DeadlineExceeded(f"the gateway was not ready after {_START_S:g} s")
+            tick()
+            time.sleep(0.05)
+
+    def begin_drain(self) -> None:
+        self._deadline = time.monotonic() + self._exit_timeout_s + _CLOSE_S
+        if self._process:
+            self._process.terminate()
+
+    def finish_drain(self, tick: Callable[[], object]) -> None:
+        """A slow client may still be reading what Triton has long since sent."""
+        while self.status is None and time.monotonic() < self._deadline:
+            tick()
+            time.sleep(0.02)
+
+    def stop(self) -> None:
+        """End it now. Open streams get an error."""
+        left = []
+        if self._process:
+            self._process.send_signal(signal.SIGINT)
+            try:
+                self._process.wait(_CLOSE_S)
+            except subprocess.TimeoutExpired:
+                left.append(psutil.Process(self._process.pid))
+        if self._compound:
+            self._compound.close(left)
+            self._compound = None
+
+    def _health(self) -> int | None:
+        with contextlib.closing(http.client.HTTPConnection(self.address, timeout=2)) as connection:
+            try:
+                connection.request("GET", "/health")
+                return connection.getresponse().status
+            except (OSError, http.client.HTTPException):
+                return None
