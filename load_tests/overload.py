@@ -22,11 +22,13 @@ from rig.verdict import HEADER, Goal, Result, alternate
 from bulkhead import Engine, SamplingParams
 from bulkhead.bench.target import Job, Pieces
 from bulkhead.cli.terminal import say
+from bulkhead.client import Metrics
 from bulkhead.errors import BulkheadError, DeadlineExceeded, Unavailable
 
 _RUNNING, _FEW = 32, 100
-_FILL_TIMEOUT_S, _SETTLE_S, _WINDOW_S = 120.0, 1.0, 2.0
-_PER_TOKEN = "vllm:time_per_output_token_seconds"
+_TIMEOUT_S, _WINDOW_S = 120.0, 3.0
+_WAITING = "bulkhead_requests_waiting"
+_SECONDS, _ENDED = "vllm:time_per_output_token_seconds_sum", "vllm:time_per_output_token_seconds_count"
 _BATCH = 10_000
 
 
@@ -46,7 +48,7 @@ def pending(options: argparse.Namespace) -> Result:
                     await stack.enter_async_context(side.target.connect())
                     tasks = [asyncio.create_task(_keep_asking(side, jobs)) for _ in range(count + _RUNNING)]
                     stack.push_async_callback(_cancel, tasks)
-                    await _fill(side, count)
+                    await _await(side, _WAITING, 0.95 * count)
             for _, index in alternate((0, 1), options.rounds):
                 with sides[index].turn():
                     step_us[index].append(1e6 * await _step_s(sides[index], counts[index]))
@@ -73,28 +75,24 @@ async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
             raise outcome
 
 
-async def _fill(side: Ours, count: int) -> None:
-    deadline = time.monotonic() + _FILL_TIMEOUT_S
-    while side.metrics().total("bulkhead_requests_waiting") < 0.95 * count:
+async def _await(side: Ours, name: str, least: float) -> Metrics:
+    deadline = time.monotonic() + _TIMEOUT_S
+    while (page := side.metrics()).total(name) < least:
         if time.monotonic() > deadline:
-            raise DeadlineExceeded(f"the queue did not reach {count:,} in {_FILL_TIMEOUT_S:g} s")
+            raise DeadlineExceeded(f"{name} did not reach {least:,.0f} in {_TIMEOUT_S:g} s")
         await asyncio.sleep(0.25)
+    return page
 
 
 async def _step_s(side: Ours, count: int) -> float:
-    """A running request gets a token in each step, so the engine's own time per token is the step's."""
-    # Requests that were running while the server was frozen must have ended.
-    await asyncio.sleep(_SETTLE_S)
-    await _fill(side, count)
-    before = side.metrics()
+    """A running request gets a token in each step, so its time per token is the step's."""
+    page = await _await(side, _WAITING, 0.95 * count)
+    # Requests that were running while the server was frozen must not count.
+    before = await _await(side, _ENDED, page.total(_ENDED) + 3 * _RUNNING)
     await asyncio.sleep(_WINDOW_S)
-    after = side.metrics()
-    total, ended = (
-        after.total(name) - before.total(name) for name in (f"{_PER_TOKEN}_sum", f"{_PER_TOKEN}_count")
-    )
-    if not ended:
-        raise Unavailable(f"no request ended in {_WINDOW_S:g} s")
-    return total / ended
+    after = await _await(side, _ENDED, before.total(_ENDED) + _RUNNING)
+    seconds, ended = (after.total(name) - before.total(name) for name in (_SECONDS, _ENDED))
+    return seconds / ended
 
 
 def memory(options: argparse.Namespace) -> Result:

@@ -4,7 +4,7 @@ import contextlib
 import signal
 import subprocess
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import psutil
@@ -69,7 +69,7 @@ class Tree:
 
     def cpu_seconds(self) -> dict[str, float]:
         """So far, by the kind of process."""
-        seconds: Counter[str] = Counter()
+        seconds: defaultdict[str, float] = defaultdict(float)
         for member in self.members():
             with contextlib.suppress(psutil.NoSuchProcess):
                 seconds[role(member)] += sum(member.cpu_times()[:2])
@@ -92,7 +92,7 @@ def role(process: psutil.Process) -> str:
 
 
 def resident_mb(process: psutil.Process) -> float:
-    """Apart from weights and KV cache. Shared libraries count in full."""
+    """Apart from weights and KV cache. Pages that it shares with other processes count in full."""
     maps = process.memory_maps()
     return sum(each.rss for each in maps if not each.path.startswith("/memfd:bulkhead-")) / 1e6
 

@@ -77,7 +77,7 @@ ROWS = {
         "Start to first token", Load(1, 1, 128, 1, "start"), "fresh", None, Goal("under", 6), "start_s"
     ),
     "memory": Row(
-        "Stub and rank, apart from weights and KV cache",
+        "Stub, nursery and rank, apart from weights and KV cache",
         _LOADS["32"],
         "ours",
         None,

@@ -123,12 +123,16 @@ class Ours(Side):
         page = self.metrics()
         if page.total("bulkhead_restarts_total"):
             raise Unavailable("ranks were replaced during the run, so its figures are void")
-        figures = {"stub_mb": resident_mb(self.stub())}
-        for kind in ("active", "standby"):
-            figures[f"{kind}_mb"] = sum(
-                resident_mb(psutil.Process(pid)) for pid in page.rank_pids("llm", kind)
-            )
-        return figures | {"resident_mb": figures["stub_mb"] + figures["active_mb"]}
+        ranks, standbys = (
+            [psutil.Process(pid) for pid in page.rank_pids("llm", kind)] for kind in ("active", "standby")
+        )
+        nursery = [psutil.Process(ranks[0].ppid())]
+        parts = {"stub_mb": [self.stub()], "nursery_mb": nursery, "ranks_mb": ranks}
+        figures = {name: sum(map(resident_mb, processes)) for name, processes in parts.items()}
+        return figures | {
+            "resident_mb": sum(figures.values()),
+            "standbys_mb": sum(map(resident_mb, standbys)),
+        }
 
 
 class LlamaServer(Side):

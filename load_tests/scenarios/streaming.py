@@ -68,7 +68,8 @@ class StreamingUser(User):
 
     def __init__(self, environment: Environment) -> None:
         super().__init__(environment)
-        self.options: Any = environment.parsed_options
+        assert environment.parsed_options
+        self.options = environment.parsed_options
         address = self.host.rpartition("://")[2].rstrip("/")
         if address not in _clients:
             _clients[address] = Client(address, timeout_s=self.options.request_timeout)

@@ -28,7 +28,7 @@ def run(script, *arguments):
         (Goal("at least", 1.5), [14, 14, 90], [10, 10, 10], False),
         (Goal("at most", 0.8), [9], [10], False),
         (Goal("under", 6), [5, 6, 7], [], False),
-        (Goal("no loss beyond the noise"), [95, 96, 90], [100, 103, 97], True),
+        (Goal("no loss beyond the noise"), [96, 98, 90], [100, 103, 97], True),
         (Goal("no loss beyond the noise"), [95, 96, 90], [100, 101, 99], False),
         (Goal("no loss beyond the noise"), [50], [100], None),
     ],

@@ -77,11 +77,11 @@ class OpenAiTarget(_HttpTarget):
                     reply.times.append(time)
         if not usage:
             raise Unavailable(f"{self._url} reported no usage, so its tokens cannot be counted")
-        # The last tokens may have no text.
-        if ended is not None and reply.times[-1:] != [ended]:
-            reply.times.append(ended)
         reply.prompt_tokens = int(usage["prompt_tokens"])
         reply.answer_tokens = int(usage["completion_tokens"])
+        # The last tokens may have no text.
+        if ended is not None and reply.times[-1:] != [ended] and len(reply.times) < reply.answer_tokens:
+            reply.times.append(ended)
         return reply
 
 
