@@ -96,6 +96,7 @@ def test_nothing_survives_a_kill_even_a_stopped_rank(tiny_llama, victim):
         if victim == "tritonserver":
             server.children()[0].kill()
             wait_until(lambda: "llm: its Python stub has died" in serve.output)
+            assert serve.client.submit(Request("Hello")).wait().code == "UNAVAILABLE"
         (serve.process if victim == "serve" else server).kill()
         assert serve.wait() != 0
         wait_until_gone(processes)

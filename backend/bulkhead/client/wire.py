@@ -24,6 +24,9 @@ from bulkhead.errors import (
 from bulkhead.prompts import Chat, Prompt
 
 _COUNTS = ("finish_reason", "num_input_tokens", "num_output_tokens")
+_NOT_NOW = re.compile(
+    r"no available versions|not at ready state|is not healthy|[Ss]erver (is )?(not ready|exiting|stopping)"
+)
 
 
 @dataclass(frozen=True)
@@ -196,9 +199,7 @@ def _error_in(text: str) -> BulkheadError:
     if coded := re.match(r"([A-Z_]{8,}): (.*)", text, re.DOTALL):
         return error_for(coded[1], coded[2])
     # The rest are Triton's own, which carry no code.
-    if re.search(
-        r"no available versions|not at ready state|[Ss]erver (is )?(not ready|exiting|stopping)", text
-    ):
+    if _NOT_NOW.search(text):
         return Unavailable(text)
     return NotFound(text) if "unknown model" in text else InvalidArgument(text)
 
