@@ -1,4 +1,4 @@
-"""Random faults under load, against a real server. It fails if a stream is lost or changed, or anything leaks.
+"""Random faults under load on a real server. It fails if a stream is lost or changed, or anything leaks.
 
 python load_tests/soak.py --faults 200
 """

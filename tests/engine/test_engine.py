@@ -148,7 +148,7 @@ def test_same_name_with_new_weights_has_no_stale_prefix_hit(engine, cramped, ada
 
 def test_adapter_that_cannot_be_loaded_fails_only_its_requests(engine, tmp_path):
     before = tokens(engine, lora_name="a")
-    with pytest.raises(BulkheadError, match="adapter_config.json"):
+    with pytest.raises(BulkheadError, match=r"adapter_config\.json"):
         engine.add_lora("a", tmp_path)
     engine.add_lora("broken", tmp_path, wait=False)
     assert "cannot be loaded" in str(submit(engine, "Hello", lora_name="broken").wait())
@@ -210,7 +210,7 @@ def test_failed_load_names_the_weight_and_leaves_no_process(tiny_llama, tmp_path
     before = set(psutil.Process().children())
     with pytest.raises(InvalidArgument, match=r"layers\.1\.mlp\.up_proj"):
         Engine(folder)
-    with pytest.raises(InvalidArgument, match="max_model_len is 513 .* allows 512"):
+    with pytest.raises(InvalidArgument, match=r"max_model_len is 513 .* allows 512"):
         Engine(tiny_llama, max_model_len=513, standby=False)
     assert set(psutil.Process().children()) <= before
 

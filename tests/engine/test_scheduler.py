@@ -101,7 +101,7 @@ def test_blocks_of_a_spoiled_sequence_are_not_reused():
 
 
 def run_with_poison(sim, poisoned, faults):
-    """Steps with the poisoned sequence are lost, at most `faults` times. Gives what each loss was taken for."""
+    """Steps with the poisoned sequence are lost, at most `faults` times. Gives the verdicts."""
     verdicts = []
     while sim.send() or sim.flights:
         if len(verdicts) < faults and any(entry.sequence is poisoned for entry in sim.flights[0][0]):

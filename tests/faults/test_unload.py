@@ -45,7 +45,7 @@ def test_default_control_mode_refuses_at_once_and_starts_over_by_itself(tmp_path
         undisturbed = rig.run_streams()
         rig.orders.give("kill", "decode", rank=0)
         assert rig.run_streams() == undisturbed
-        ranks = sum(rig.settle(), [])
+        ranks = [pid for pids in rig.settle() for pid in pids]
         calls = rig.open_streams()
         os.kill(ranks[0], signal.SIGKILL)
         assert_all_unavailable([*calls, rig.submit("Hello")], "max_restarts")
