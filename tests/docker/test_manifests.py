@@ -1,0 +1,94 @@
+"""What the images, the Compose file and the manifests must agree on, and no validator knows."""
+
+import json
+import re
+import shutil
+import subprocess
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+from bulkhead.cli import serve
+
+DOCKER = Path(__file__).parents[2] / "docker"
+POD = next(yaml.safe_load_all((DOCKER / "kubernetes/bulkhead.yaml").read_text()))["spec"]["template"]["spec"]
+(CONTAINER,) = POD["containers"]
+SERVICES = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"]
+ENDING_S = 10
+"""What `serve` may take after the exit timeout."""
+
+
+def instruction(image, name):
+    return re.findall(rf"^{name} (.*)", (DOCKER / f"{image}.Dockerfile").read_text(), re.MULTILINE)[-1]
+
+
+def served(image, arguments):
+    """How `serve` reads the image's entry point followed by these arguments."""
+    words = [*json.loads(instruction(image, "ENTRYPOINT")), *arguments]
+    return serve._parse(words[words.index("serve") + 1 :])
+
+
+@pytest.mark.parametrize("image", ["cpu", "gpu"])
+def test_image_is_pinned_not_root_checked_and_restricted(image):
+    assert re.search(r":\d+\.\d+", instruction(image, "FROM"))
+    assert instruction(image, "USER") == "{runAsUser}:{runAsGroup}".format(**POD["securityContext"]) != "0:0"
+    assert instruction(image, "HEALTHCHECK").endswith('CMD ["bulkhead", "probe"]')
+    for arguments in (
+        json.loads(instruction(image, "CMD")),
+        CONTAINER["args"],
+        SERVICES["bulkhead"]["command"],
+    ):
+        options = served(image, arguments)
+        assert serve.restricts(options.host, options.restrict)
+
+
+def test_every_dependency_of_the_images_is_pinned():
+    def name(requirement):
+        return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
+
+    project = tomllib.loads((DOCKER.parent / "pyproject.toml").read_text())["project"]
+    extras = (project["optional-dependencies"][extra] for extra in ("client", "server", "openai"))
+    needed = {name(requirement) for group in (project["dependencies"], *extras) for requirement in group}
+    pinned = {name(line) for line in (DOCKER / "constraints.txt").read_text().splitlines() if "==" in line}
+    assert needed - pinned == {"triton-bulkhead"}
+
+
+def test_pod_probes_the_model_that_it_serves():
+    options = served("gpu", CONTAINER["args"])
+    ports = {port["name"]: port["containerPort"] for port in CONTAINER["ports"]}
+    assert ports == {name: getattr(options, f"{name}_port") for name in ("http", "grpc", "metrics")}
+    for probe in ("startupProbe", "readinessProbe"):
+        assert CONTAINER[probe]["httpGet"] == {"path": f"/v2/models/{options.name}/ready", "port": "http"}
+    assert CONTAINER["livenessProbe"]["exec"]["command"] == ["bulkhead", "probe", options.name]
+
+
+def test_grace_periods_outlast_the_exit_timeout():
+    def exit_timeout_s(arguments):
+        return serve._read_flags(served("gpu", arguments).flags)[1]
+
+    waited_s = int(CONTAINER["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert POD["terminationGracePeriodSeconds"] >= waited_s + exit_timeout_s(CONTAINER["args"]) + ENDING_S
+    service = SERVICES["bulkhead"]
+    assert (
+        int(service["stop_grace_period"].removesuffix("s")) >= exit_timeout_s(service["command"]) + ENDING_S
+    )
+
+
+def test_compose_publishes_on_loopback_only():
+    assert {port.split(":")[0] for service in SERVICES.values() for port in service["ports"]} == {"127.0.0.1"}
+
+
+@pytest.mark.skipif(not shutil.which("promtool"), reason="promtool is not on PATH")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("check", "config", DOCKER / "prometheus/prometheus.yml"),
+        ("test", "rules", Path(__file__).with_name("alert_stories.yml")),
+    ],
+    ids=["configuration and rules", "each alert fires for its story alone"],
+)
+def test_promtool_passes(arguments):
+    done = subprocess.run(["promtool", *arguments], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stdout + done.stderr
