@@ -1,5 +1,6 @@
 """`/v1/completions`."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ from starlette.responses import Response
 
 from bulkhead import limits, values
 from bulkhead.client import AsyncClient, Chunk, Request, Sample
+from bulkhead.errors import InvalidArgument
 from bulkhead.gateway import fields, logprobs
 from bulkhead.gateway.catalog import Target
 from bulkhead.gateway.fields import Body
@@ -14,6 +16,7 @@ from bulkhead.gateway.replies import Job, reply
 
 KEYS = {*fields.GENERATION_KEYS, "prompt", "echo", "logprobs"}
 MAX_PROMPTS = 256
+_MAX_COPIED_BYTES = 8 << 20
 
 
 async def complete(client: AsyncClient, target: Target, body: Body) -> Response:
@@ -21,6 +24,12 @@ async def complete(client: AsyncClient, target: Target, body: Body) -> Response:
     sampling = fields.read_sampling(body, target)
     if (schema := fields.read_answer_schema(body)) is not None:
         fields.constrain(sampling, {"json": schema}, "response_format")
+    # Each prompt travels with a copy of these.
+    if len(prompts) > 1 and len(prompts) * len(json.dumps(sampling)) > _MAX_COPIED_BYTES:
+        raise InvalidArgument(
+            f"the sampling parameters, once for each prompt, are over {_MAX_COPIED_BYTES:,} bytes; "
+            "send fewer prompts at a time"
+        )
     echo = fields.flag(body, "echo")
     returns = []
     if scored := body.get("logprobs", False) is not False:

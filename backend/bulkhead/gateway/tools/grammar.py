@@ -8,6 +8,7 @@ from bulkhead.gateway.tools.styles import Style
 
 # As chat templates write JSON. With no choice of blanks a model cannot spend its tokens on them.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_PLAIN_KEYS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 _ANY_TEXT = r"(.|\n)*"
 
 
@@ -46,7 +47,13 @@ def for_calls(offer: Offer, style: Style, answer_schema: Body | None) -> str | N
 
 
 def _arguments(function: Function, required: bool) -> str:
-    return _json(function.schema if function.strict or required else {"type": "object"}, not function.strict)
+    schema = function.schema if function.strict or required else {"type": "object"}
+    # A plain list of parameters is meant to be complete, though as a schema it lets a model invent more.
+    named, needed = schema.get("properties"), schema.get("required", [])
+    plain = schema.keys() <= _PLAIN_KEYS and isinstance(named, dict) and isinstance(needed, list)
+    if plain and all(isinstance(name, str) and name in schema["properties"] for name in needed):
+        schema = schema | {"additionalProperties": False}
+    return _json(schema, lenient=not function.strict)
 
 
 def _json(schema: Body, lenient: bool) -> str:

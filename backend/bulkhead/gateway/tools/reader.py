@@ -67,7 +67,7 @@ class CallReader:
         """The content and the parts of calls that this text settles, at most one part for each call."""
         for char in text:
             self._state(char)
-        if last and not (self._after_call and not "".join(self._held).strip() and not self._mark):
+        if last and not (self._after_call and self._style.closer.startswith(self._unsettled().strip())):
             self._release()
         self._hand_over_arguments()
         content, deltas = "".join(self._content), self._deltas
@@ -185,7 +185,10 @@ class CallReader:
         if char:
             self._in_text(char)
 
+    def _unsettled(self) -> str:
+        return "".join(self._held) + self._mark
+
     def _release(self) -> None:
-        self._content += (*self._held, self._mark)
+        self._content.append(self._unsettled())
         self._held, self._mark = [], ""
         self._spoken, self._after_call = True, False

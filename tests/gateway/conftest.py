@@ -1,0 +1,78 @@
+import json
+import os
+import shutil
+import warnings
+
+import pytest
+
+from bulkhead.launch import write_model
+from tests.checkpoints import write_adapter, write_checkpoint
+from tests.gateway.rig import ADMIN_KEY, API_KEY, LEAN, Rig
+from tests.servers import Serve
+
+# These show tools, calls and results to the model as the two families' own templates do.
+HERMES = """{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}
+{% for message in messages %}<|start|>{{ message.role }}
+{{ message.content }}{% for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>
+{% endfor %}<|end|>{% endfor %}<|start|>assistant
+"""
+LLAMA3 = """{% if tools %}ipython {"name": ..., "parameters": ...} {{ tools | tojson }}{% endif %}
+{% for message in messages %}<|start|>{{ message.role }} {{ message.content }}<|end|>{% endfor %}<|start|>
+"""
+FOREIGN = """backend: "python"
+input [{name: "x", data_type: TYPE_FP32, dims: [1]}]
+output [{name: "y", data_type: TYPE_FP32, dims: [1]}]
+instance_group [{kind: KIND_CPU}]
+"""
+
+
+@pytest.fixture(autouse=True)
+def _older_routes_are_meant():
+    """The official client warns of /v1/completions."""
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)
+
+
+@pytest.fixture(scope="package")
+def checkpoint(tmp_path_factory):
+    """Its chat template knows of no tools, and a request to it can run for minutes."""
+    return write_checkpoint(tmp_path_factory.mktemp("gateway"), max_position_embeddings=65_536)
+
+
+@pytest.fixture(scope="package")
+def adapter(tmp_path_factory, checkpoint):
+    return write_adapter(tmp_path_factory.mktemp("adapter"), checkpoint, seed=1)
+
+
+@pytest.fixture(scope="package")
+def rig(tmp_path_factory, checkpoint, adapter):
+    """`llm` is roomy and has an adapter. `llama` has a short queue, and unloads itself at its first fault."""
+    root = tmp_path_factory.mktemp("gateway-site")
+    for name, template in (("hermes", HERMES), ("llama", LLAMA3)):
+        (shutil.copytree(checkpoint, root / name) / "chat_template.jinja").write_text(template)
+    models = {
+        "llm": {"model": checkpoint, "enable_lora": True, "num_kv_blocks": 8192},
+        "hermes": {"model": root / "hermes", "num_kv_blocks": 4200},
+        "llama": {"model": root / "llama", "max_model_len": 2048, "num_kv_blocks": 200},
+    }
+    models["llama"] |= {"max_restarts": 0, "max_num_seqs": 2, "max_queued_requests": 2}
+    folders = {name: write_model(root / "repository", name, LEAN | each) for name, each in models.items()}
+    (folders["llm"] / "multi_lora.json").write_text(json.dumps({"poet": str(adapter)}))
+
+    foreign = root / "repository" / "foreign"
+    (foreign / "1").mkdir(parents=True)
+    (foreign / "config.pbtxt").write_text(FOREIGN)
+    (foreign / "1" / "model.py").write_text(
+        "class TritonPythonModel:\n    def execute(self, requests): ...\n"
+    )
+
+    keys = {"BULKHEAD_API_KEY": API_KEY, "BULKHEAD_ADMIN_KEY": ADMIN_KEY}
+    with Serve(root / "repository", "--openai-port=0", "--restrict", env=os.environ | keys) as serve:
+        rig = Rig(serve)
+        with rig.client:
+            yield rig
+        assert "failed in the gateway" not in serve.output and "Traceback" not in serve.output
+
+
+@pytest.fixture
+def client(rig):
+    return rig.client

@@ -1,0 +1,82 @@
+"""Clients, ranks, stubs and the gateway itself go away."""
+
+import json
+import os
+import signal
+
+import openai
+import pytest
+
+from bulkhead.client import Request
+from tests.gateway.rig import GREEDY, HELLO, health, raw_request
+from tests.servers import wait_until
+
+ALL_READY = {"hermes": "ready", "llama": "ready", "llm": "ready"}
+
+
+@pytest.mark.parametrize(("stream", "prompts"), [(False, 1), (True, 1), (False, 3), (True, 3)])
+def test_dropped_connection_cancels_the_work(rig, stream, prompts):
+    def cancelled():
+        return rig.metric("bulkhead_requests_finished_total", reason="cancelled")
+
+    wait_until(lambda: not rig.open_requests())
+    before = cancelled()
+    body = {"model": "llm", "prompt": ["a"] * prompts, "max_tokens": 60_000, "ignore_eos": True}
+    with raw_request(rig.address, json.dumps(body | {"stream": stream}).encode()):
+        wait_until(lambda: rig.open_requests() == prompts)
+    wait_until(lambda: cancelled() == before + prompts and not rig.open_requests(), 20)
+
+
+def test_killed_rank_changes_no_streams_text_and_health_stays_good(rig, client):
+    ask = {"model": "llm", "messages": HELLO, "seed": 3, "extra_body": {"ignore_eos": True}}
+    rank, before = rig.rank(), rig.metric("vllm:generation_tokens_total")
+
+    def recovered():
+        assert health(rig.address)[0] == 200
+        return rig.metric("bulkhead_restarts_total") == 1 and rig.rank() != rank
+
+    options = {"continuous_usage_stats": True}
+    with client.chat.completions.create(**ask, stream=True, stream_options=options) as stream:
+        os.kill(rank, signal.SIGKILL)
+        wait_until(recovered)
+        enough, text = rig.metric("vllm:generation_tokens_total") - before + 50, ""
+        for chunk in stream:
+            text += chunk.choices[0].delta.content
+            if (count := chunk.usage.completion_tokens) > enough:
+                break
+    undisturbed = client.chat.completions.create(**ask, max_tokens=count).choices[0].message.content
+    # The stream may be holding back part of a character.
+    assert count > enough and undisturbed in (text, text + "\ufffd")
+
+
+def test_model_unloads_itself_under_restriction_and_health_says_so(rig, client):
+    assert health(rig.address) == (200, ALL_READY)
+    os.kill(rig.rank("llama"), signal.SIGKILL)
+    wait_until(lambda: health(rig.address) == (503, ALL_READY | {"llama": "unloaded"}))
+    assert health(rig.address, "/health/llm") == (200, {"llm": "ready"})
+    assert health(rig.address, "/health/llama")[0] == health(rig.address, "/health/never")[0] == 503
+    assert "llama" not in [model.id for model in client.models.list()]
+    for stream in (False, True):
+        with pytest.raises(openai.InternalServerError) as refused:
+            client.completions.create(model="llama", prompt="a", stream=stream)
+        assert (refused.value.status_code, refused.value.type) == (503, "server_error")
+    rig.control("load", "llama")
+    wait_until(lambda: health(rig.address) == (200, ALL_READY))
+    assert client.completions.create(model="llama", prompt="a", **GREEDY).usage.completion_tokens == 16
+
+
+def test_serve_replaces_a_killed_gateway_and_tritons_streams_go_on(rig, client):
+    gateway = next(each for each in rig.serve.processes() if "gateway" in each.cmdline())
+    assert not any("libtorch" in region.path for region in gateway.memory_maps())
+    call = rig.serve.client.submit(Request("a", {"max_tokens": 20, "ignore_eos": True}))
+    gateway.kill()
+    wait_until(lambda: not gateway.is_running())
+
+    def answers():
+        try:
+            return health(rig.address) == (200, ALL_READY)
+        except OSError:
+            return False
+
+    wait_until(answers)
+    assert call.result().num_tokens == 20 and "The gateway ended with status -9" in rig.serve.output

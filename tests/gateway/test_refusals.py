@@ -1,0 +1,136 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from tests.gateway.rig import API_KEY, HELLO, connect, health, raw_request, status_on
+from tests.servers import http_call, wait_until
+
+ROUTES = {
+    "completions": {"model": "llm", "prompt": "Hello", "max_tokens": 1},
+    "chat/completions": {"model": "llm", "messages": HELLO, "max_tokens": 1},
+    "embeddings": {"model": "llm", "input": "Hello"},
+}
+TOOL = {"type": "function", "function": {"name": "f"}}
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+WRONG = [
+    ("completions", {"temperature": -1}, "temperature"),
+    ("completions", {"temprature": 1}, "the nearest known one is 'temperature'"),
+    ("completions", {"suffix": "end"}, "suffix is not supported"),
+    ("completions", {"best_of": 3}, "best_of"),
+    ("completions", {"prompt": None}, "prompt must be"),
+    ("completions", {"prompt": ["fine", [99_999]]}, "outside the vocabulary"),
+    ("completions", {"prompt": ["a"] * 257}, "the limit is 256"),
+    ("completions", {"prompt": ["a"] * 256, "allowed_token_ids": [1] * 50_000}, "send fewer prompts"),
+    ("completions", {"prompt": "\ud800"}, "not valid Unicode"),
+    ("completions", {"max_tokens": 0}, "max_tokens"),
+    ("completions", {"lora_name": "poet"}, "unknown parameter"),
+    ("chat/completions", {"messages": []}, "messages must be"),
+    ("chat/completions", {"messages": [{"role": "wizard", "content": "a"}]}, "messages[0].role"),
+    ("chat/completions", {"messages": IMAGE}, "only text is served"),
+    ("chat/completions", {"messages": IMAGE, "tools": [TOOL]}, "only text is served"),
+    ("chat/completions", {"top_logprobs": 2}, "needs logprobs"),
+    ("chat/completions", {"max_completion_tokens": 2}, "differ"),
+    ("chat/completions", {"reasoning_effort": "high"}, "not supported"),
+    ("chat/completions", {"modalities": ["text", "audio"]}, "not supported"),
+    ("chat/completions", {"response_format": {"type": "json_schema"}}, "json_schema must be"),
+    ("chat/completions", {"tool_choice": "required"}, "there are no tools"),
+    ("chat/completions", {"tools": [TOOL, TOOL]}, "two functions"),
+    ("chat/completions", {"tools": [{"type": "web_search"}]}, "only function"),
+    ("chat/completions", {"tool_choice": TOOL}, "not among tools"),
+    (
+        "chat/completions",
+        {"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}},
+        "cannot be combined",
+    ),
+]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("route", "change", "words"), WRONG)
+def test_wrong_request_is_400_in_openais_shape(rig, route, change, words, stream):
+    status, answer = rig.post(f"/v1/{route}", ROUTES[route] | change | {"stream": stream})
+    assert status == 400 and words in answer["error"]["message"]
+    assert answer["error"].keys() == {"message", "type", "param", "code"}
+    assert answer["error"]["type"] == "invalid_request_error"
+
+
+def test_keys_that_change_no_result_and_nulls_are_accepted(rig):
+    idle = {"user": "ann", "store": False, "metadata": {}, "audio": None, "tools": [], "stop": "", "n": None}
+    assert rig.post("/v1/chat/completions", ROUTES["chat/completions"] | idle)[0] == 200
+
+
+def test_no_odd_value_fails_inside_the_gateway(rig):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
+    for odd in [None, True, -1, 1e400, 10**30, "", "\ud800", "\0", [], [[]], [None], [{}], {}, {"type": []}]:
+        bodies = [("embeddings", {key: odd}) for key in ("model", "input", "dimensions", "encoding_format")]
+        bodies += [("completions", {key: odd}) for key in ("prompt", "echo", "logprobs", "stream_options")]
+        changes = [
+            {key: odd} for key in ("messages", "tools", "tool_choice", "response_format", "top_logprobs")
+        ]
+        changes += [{"messages": [call | {key: odd}]} for key in ("role", "content", "tool_calls")]
+        changes += [
+            {"tools": [TOOL | {"function": {"name": "f", key: odd}}]} for key in ("name", "parameters")
+        ]
+        for route, change in [*bodies, *(("chat/completions", change) for change in changes)]:
+            assert rig.post(f"/v1/{route}", ROUTES[route] | change)[0] in (200, 400, 404), change
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b"[" * 100_000], ids=lambda body: body[:2])
+def test_body_that_is_no_json_object_is_400(rig, body):
+    with raw_request(rig.address, body) as connection:
+        assert status_on(connection) == 400
+
+
+def test_long_prompt_has_openais_code(client):
+    with pytest.raises(openai.BadRequestError) as refused:
+        client.completions.create(model="llama", prompt="a" * 3000, stream=True)
+    assert refused.value.code == "context_length_exceeded"
+
+
+def test_every_route_but_health_needs_the_key(rig):
+    with connect(rig.address, API_KEY[:-1]) as stranger, pytest.raises(openai.AuthenticationError) as refused:
+        stranger.models.list()
+    assert refused.value.code == "invalid_api_key"
+    for route, body in ROUTES.items():
+        assert http_call(rig.address, "POST", f"/v1/{route}", body)[0] == 401
+    assert health(rig.address)[0] == 200
+    assert "needs the key in BULKHEAD_API_KEY" in rig.serve.output and API_KEY not in rig.serve.output
+
+
+@pytest.mark.parametrize("model", ["gpt-4o", "llm:nobody", "llama:poet", "foreign"])
+def test_unknown_model_is_404_and_names_the_known(client, model):
+    with pytest.raises(openai.NotFoundError, match=r"this server has .*(llama|llm:poet)") as refused:
+        client.chat.completions.create(model=model, messages=HELLO, stream=True)
+    assert (refused.value.code, refused.value.param) == ("model_not_found", "model")
+
+
+def test_unknown_route_and_method_have_the_same_shape(rig):
+    for path, status in (("/v1/responses", 404), ("/v1/models", 405)):
+        found, answer = rig.post(path, {})
+        assert (found, answer["error"]["code"]) == (status, "no_route")
+
+
+def test_large_body_is_413_whether_or_not_its_length_is_told(rig, client):
+    with raw_request(rig.address, headers=f"Content-Length: {1 << 40}") as connection:
+        assert status_on(connection) == 413
+    part = b"100000\r\n" + b" " * (1 << 20) + b"\r\n"
+    with raw_request(rig.address, part * 9, headers="Transfer-Encoding: chunked") as connection:
+        assert status_on(connection) == 413
+    with pytest.raises(openai.APIStatusError) as refused:
+        client.completions.create(model="llm", prompt="a" * (9 << 20))
+    assert (refused.value.status_code, refused.value.code) == (413, "too_large")
+
+
+def test_full_queue_is_429_for_a_stream_too(rig, client):
+    def ask():
+        try:
+            return list(client.completions.create(model="llama", prompt="Hello", max_tokens=2, stream=True))
+        except openai.RateLimitError as error:
+            return error
+
+    with ThreadPoolExecutor(6) as pool, rig.paused("llama"):
+        asked = [pool.submit(ask) for _ in range(6)]
+        refused = wait_until(lambda: next((each.result() for each in asked if each.done()), None))
+    assert (refused.type, refused.response.headers["retry-after"]) == ("rate_limit_error", "1")
+    assert sum(isinstance(each.result(), list) for each in asked) >= 2

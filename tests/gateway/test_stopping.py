@@ -1,0 +1,92 @@
+import http.client
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import openai
+import pytest
+
+from tests.gateway.rig import (
+    ENDLESS,
+    GREEDY,
+    LEAN,
+    Rig,
+    connect,
+    health,
+    lone_gateway,
+    raw_request,
+    status_on,
+)
+from tests.servers import Serve, Triton, run_bulkhead, wait_until, wait_until_gone
+
+SHORT = {"max_tokens": 100, "stream_options": {"include_usage": True}, **GREEDY}
+
+
+def test_sigterm_to_serve_finishes_streams_refuses_new_ones_and_waits_for_no_idle_connection(checkpoint):
+    flags = [f"--{key}={value}" for key, value in LEAN.items()]
+    with Serve(checkpoint, "--openai-port=0", *flags, "--", "--exit-timeout-secs=600") as serve:
+        rig = Rig(serve)
+        host, port = rig.address.split(":")
+        with (
+            rig.client as client,
+            closing(http.client.HTTPConnection(rig.address)) as kept_alive,
+            socket.create_connection((host, int(port))),
+            raw_request(rig.address, b"{", headers="Content-Length: 99") as half_sent,
+        ):
+            kept_alive.request("GET", "/health")
+            kept_alive.getresponse().read()
+            processes = serve.processes()
+            with ThreadPoolExecutor(1) as pool, rig.paused():
+                stream = pool.submit(client.completions.create, model="llm", prompt="a", stream=True, **SHORT)
+                wait_until(rig.open_requests)
+                serve.process.terminate()
+                assert status_on(half_sent) == 503 and health(rig.address)[0] == 503
+                with pytest.raises(openai.InternalServerError, match="shutting down"):
+                    client.completions.create(model="llm", prompt="a", stream=True)
+            assert list(stream.result())[-1].usage.completion_tokens == 100
+            assert serve.wait(30) == 0
+        wait_until_gone(processes, 1)
+
+
+def test_lone_gateway_ends_with_an_error_the_streams_that_outlast_its_exit_timeout(rig):
+    flags = ("--model=llm", "--exit-timeout-s=0.2")
+    with (
+        lone_gateway(rig.serve.grpc_address, *flags) as (process, address),
+        connect(address, "any") as client,
+    ):
+        assert [model.id for model in client.models.list()] == ["llm", "llm:poet"]
+        stream = client.completions.create(model="llm", prompt="a", stream=True, **ENDLESS)
+        process.terminate()
+        with pytest.raises(openai.APIError, match="shutting down"):
+            list(stream)
+        assert process.wait(30) == 0
+    wait_until(lambda: not rig.open_requests(), 20)
+
+
+def test_lone_gateway_is_true_to_a_server_that_comes_late_and_whose_stub_dies(checkpoint):
+    triton = Triton({"llm": {"model": checkpoint, **LEAN}})
+    with lone_gateway(triton.grpc_address) as (process, address), connect(address, "any") as client:
+        assert health(address)[0] == 503
+        with pytest.raises(openai.InternalServerError, match="503"):
+            client.completions.create(model="llm", prompt="a")
+        with triton:
+            wait_until(lambda: health(address) == (200, {"llm": "ready"}))
+            stream = client.completions.create(model="llm", prompt="a", stream=True, **ENDLESS)
+            triton.stub().kill()
+            wait_until(lambda: health(address)[0] == 503)
+            with pytest.raises(openai.APIError, match="no longer answers"):
+                list(stream)
+            with pytest.raises(openai.InternalServerError, match="503"):
+                client.completions.create(model="llm", prompt="a")
+        wait_until(lambda: health(address) == (503, {"llm": "unreachable"}))
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 0
+
+
+def test_wrong_flags_are_one_line():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        for flag, words in ((f"--port={port}", "already in use"), ("--server=http://x", "HOST:PORT")):
+            done = run_bulkhead("gateway", flag)
+            assert done.returncode == 1 and words in done.stderr and done.stderr.count("\n") == 1

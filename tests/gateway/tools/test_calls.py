@@ -1,0 +1,114 @@
+"""Tool calls through the official client. The models are random, so a free one is told what to say."""
+
+import json
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+
+from tests.checkpoints import EOS
+from tests.gateway.rig import HELLO
+
+
+class Weather(pydantic.BaseModel):
+    city: Literal["Paris", "Köln"]
+    hourly: bool
+
+
+WEATHER = openai.pydantic_function_tool(Weather, name="weather")
+CLOCK = {"type": "function", "function": {"name": "clock", "description": "Tells the time."}}
+MODELS = ["llm", "hermes", "llama"]
+
+
+def saying(text):
+    return {"extra_body": {"structured_outputs": {"choice": [text]}}}
+
+
+def both_ways(client, **ask):
+    """The content, the calls and the finish reason, which must not depend on streaming."""
+    ask = {"messages": HELLO, "seed": 1, "max_tokens": 400} | ask
+    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    for chunk in client.chat.completions.create(**ask, stream=True):
+        state.handle_chunk(chunk)
+    found = []
+    for answer in (client.chat.completions.create(**ask), state.current_completion_snapshot):
+        (choice,) = answer.choices
+        calls = choice.message.tool_calls or []
+        assert len({call.id for call in calls}) == len(calls) and all(c.type == "function" for c in calls)
+        said = [(call.function.name, call.function.arguments) for call in calls]
+        found.append((choice.message.content, said, choice.finish_reason))
+    assert found[0] == found[1]
+    return found[0]
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_named_function_is_called_with_arguments_that_fit(client, model):
+    choice = {"type": "function", "function": {"name": "weather"}}
+    content, [(name, arguments)], reason = both_ways(
+        client, model=model, tools=[CLOCK, WEATHER], tool_choice=choice
+    )
+    assert (content, name, reason) == (None, "weather", "tool_calls")
+    Weather.model_validate_json(arguments, strict=True)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_required_call_comes_even_from_a_model_that_wants_to_stop(client, model):
+    found = both_ways(client, model=model, tools=[CLOCK], tool_choice="required", logit_bias={EOS: 100})
+    assert found == (None, [("clock", "{}")], "tool_calls")
+
+
+def test_call_that_is_cut_short_finishes_with_length(client):
+    found = both_ways(client, model="hermes", tools=[WEATHER], tool_choice="required", max_tokens=48)
+    assert found == (None, [("weather", '{"c')], "length")
+
+
+@pytest.mark.parametrize("model", ["llm", "hermes"])
+def test_hermes_calls_are_found_after_text(client, model):
+    call = '<tool_call>\n{"name": "clock", "arguments": {"zone": "%s"}}\n</tool_call>'
+    found = both_ways(client, model=model, tools=[CLOCK], **saying(f"Wait.\n{call % 'É'}\n{call % 'Z'}"))
+    assert found == ("Wait.", [("clock", '{"zone": "É"}'), ("clock", '{"zone": "Z"}')], "tool_calls")
+
+
+def test_llama_call_is_found_unless_tool_choice_is_none(client):
+    call = '{"name": "clock", "parameters": {"zone": "Z"}}'
+    ask = {"model": "llama", "tools": [CLOCK], **saying(call)}
+    assert both_ways(client, **ask) == (None, [("clock", '{"zone": "Z"}')], "tool_calls")
+    assert both_ways(client, **ask, tool_choice="none") == (call, [], "stop")
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_plain_answer_stays_text(client, model):
+    assert both_ways(client, model=model, tools=[CLOCK], **saying("1 < 2")) == ("1 < 2", [], "stop")
+
+
+def test_response_format_holds_beside_tools(client):
+    shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": [7]}}}
+    shun_the_tag = {ord("<") - 33: -100}
+    content, calls, _ = both_ways(
+        client, model="hermes", tools=[WEATHER], response_format=shape, logit_bias=shun_the_tag
+    )
+    assert (json.loads(content), calls) == ([7], [])
+
+
+@pytest.mark.parametrize("model", ["llm", "hermes"])
+def test_tools_calls_and_results_reach_the_model_whatever_its_template(client, model):
+    """A token is a byte here, so the prompt's length tells what is in it."""
+
+    def prompt_tokens(description="", zone="", result=""):
+        tool = {"type": "function", "function": {"name": "clock", "description": description}}
+        function = {"name": "clock", "arguments": json.dumps({"zone": zone})}
+        turns = [
+            {
+                "role": "assistant",
+                "content": None,
+                "tool_calls": [{"id": "c", "type": "function", "function": function}],
+            },
+            {"role": "tool", "tool_call_id": "c", "content": result},
+        ]
+        answer = client.chat.completions.create(
+            model=model, messages=HELLO + turns, tools=[tool], max_tokens=1
+        )
+        return answer.usage.prompt_tokens
+
+    assert prompt_tokens("a", "bb", "cccc") == prompt_tokens() + 7
