@@ -226,3 +226,8 @@ def test_program_that_never_closes_its_engine_exits_cleanly_and_never_imports_to
     imported, pid = done.stdout.split()
     assert (done.returncode, done.stderr, imported) == (0, "", "False")
     wait_until_gone([int(pid)])
+
+
+def test_tiny_temperature_in_float16_is_near_greedy(start):
+    with start(dtype="float16") as engine:
+        assert tokens(engine, temperature=1e-4, seed=1) == tokens(engine)

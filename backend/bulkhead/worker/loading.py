@@ -152,8 +152,10 @@ class Loader:
 
         length = self._length
         runner = self._runner(weights, self._blueprint.lay_out_caches(1, private), length)
-        self._run(runner, [1] * min(self._settings.max_num_seqs, self._step_tokens))
+        sequences = min(self._settings.max_num_seqs, self._step_tokens)
+        self._run(runner, [1] * sequences)
         self._run(runner, [min(length, self._step_tokens)])
+        self._run(runner, [min(length, self._step_tokens // sequences)] * sequences)
         runner.sampler.rehearse()
         self._device.synchronize()
 
