@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 from msgspec import structs
@@ -64,7 +65,7 @@ def _nothing_reported(sheet: Sheet, kind: str) -> str:
 def check_model(sheet: Sheet, dtype: str) -> None:
     prompts = make_prompts([37, 1, 16] if interpreting() else [1500, 1, 16, 17, *range(5, 700, 37)])
     # With no restarts a fault fails the check, where it would otherwise be mended unseen.
-    settings = {"dtype": dtype, "max_restarts": 0, "hang_timeout_s": 60}
+    settings: dict[str, Any] = {"dtype": dtype, "max_restarts": 0, "hang_timeout_s": 60}
     with start_engine(sheet, **settings) as engine:
         answers = _generate(engine, prompts)
         sheet.attempt(f"sampling rules, {dtype}", lambda: _sample_twice(engine, prompts[2]))
