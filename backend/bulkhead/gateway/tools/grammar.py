@@ -47,7 +47,7 @@ def for_calls(offer: Offer, style: Style, answer_schema: Body | None) -> str | N
 
 
 def _arguments(function: Function, required: bool) -> str:
-    schema = function.schema if function.strict or required else {"type": "object"}
+    schema: Body = function.schema if function.strict or required else {"type": "object"}
     # A plain list of parameters is meant to be complete, though as a schema it lets a model invent more.
     named, needed = schema.get("properties"), schema.get("required", [])
     plain = schema.keys() <= _PLAIN_KEYS and isinstance(named, dict) and isinstance(needed, list)
