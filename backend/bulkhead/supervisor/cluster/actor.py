@@ -25,7 +25,7 @@ class BulkheadNode:
         # Ray makes its workers nice. Taking that back needs a privilege.
         with contextlib.suppress(PermissionError):
             os.setpriority(os.PRIO_PROCESS, 0, min(os.nice(0), 0))
-        self._node = Node(ray.util.get_node_ip_address(), secret)
+        self._node = Node(ray.util.get_node_ip_address(), secret)  # type: ignore[no-untyped-call]
         return self._node.address, self._node.port
 
     def serve(self) -> None:

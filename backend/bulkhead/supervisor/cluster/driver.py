@@ -34,10 +34,12 @@ class Driver:
         self._cluster = "the private Ray cluster" if self.private else f"the Ray cluster at {join.address}"
         self._process: subprocess.Popen[bytes] | None = None
 
+    @property
+    def running(self) -> bool:
+        return self._process is not None and not (self._reader.at_eof() or self._reader.exception())
+
     async def join(self, timeout_s: float) -> None:
-        """Start the child, unless it is running."""
-        if self._process and self._process.poll() is None and not self._reader.at_eof():
-            return
+        """Start a new child."""
         await self.stop()
         near, far = socket.socketpair()
         self._reader, self._writer = await asyncio.open_connection(sock=near)
@@ -45,7 +47,7 @@ class Driver:
             try:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", f"{__package__}.keeper", str(os.getpid())],
-                    stdin=far,
+                    stdin=far.fileno(),
                     stdout=2,
                     # Ray puts a driver's folder first on the import path of its actors.
                     cwd="/",

@@ -50,7 +50,7 @@ def _describe(settings: Settings) -> wire.Join:
 class RayHosts(Hosts):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._driver: Driver | None = None
+        self._driver = Driver(_describe(settings))
         self._links: list[Link] = []
         self._numbers = count(1)
         self._movable = True
@@ -88,14 +88,25 @@ class RayHosts(Hosts):
                 rank.abandon()
             raise
 
+    async def _find_sites(self, first: bool) -> list[wire.Site]:
+        driver, start_s = self._driver, self._settings.startup_timeout_s
+        patience_s = start_s if first else _ROOM_AFTER_LOSS_S
+        if driver.running:
+            try:
+                return await driver.place(patience_s, start_s)
+            except Unavailable:
+                # The driver's end may be what took the nodes away, and be heard of only now.
+                if driver.running:
+                    raise
+        await driver.join(start_s if first or driver.private else _REJOIN_S)
+        return await driver.place(patience_s, start_s)
+
     async def _place(self) -> None:
-        start_s, first = self._settings.startup_timeout_s, not self._links
+        first = not self._links
         for link in self._links:
             link.close()
-        self._driver = driver = self._driver or Driver(_describe(self._settings))
-        await driver.join(start_s if first or driver.private else _REJOIN_S)
-        sites = await driver.place(start_s if first else _ROOM_AFTER_LOSS_S, start_s)
-        self._links = [Link(site, driver.secret) for site in sites]
+        sites = await self._find_sites(first)
+        self._links = [Link(site, self._driver.secret) for site in sites]
         await asyncio.gather(*(link.open() for link in self._links))
         for link in self._links:
             if link.lost and first:
@@ -112,5 +123,4 @@ class RayHosts(Hosts):
     async def close(self) -> None:
         for link in self._links:
             link.close()
-        if self._driver:
-            await self._driver.stop()
+        await self._driver.stop()

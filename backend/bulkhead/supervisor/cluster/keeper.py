@@ -70,6 +70,8 @@ def main() -> None:
     try:
         if (driver := os.fork()) == 0:
             _drive(keeper, folder)
+        # So that the stub's line to the driver closes when the driver ends.
+        os.close(0)
         _wait_for_end(driver)
     finally:
         _end_descendants()

@@ -77,10 +77,10 @@ class Link:
         if self.lost:
             return None
         serial = next(self._serials)
-        self._calls[serial] = answer = asyncio.get_running_loop().create_future()
+        self._calls[serial] = asyncio.get_running_loop().create_future()
         self.tell(order, serial)
         try:
-            return await within(takes_s + _CALL_S, answer)
+            return await within(takes_s + _CALL_S, self._calls[serial])
         except TimeoutError:
             self.lose(f"it did not answer for {takes_s + _CALL_S:g} s")
             return None

@@ -34,6 +34,7 @@ class Node:
     def __init__(self, host: str, secret: bytes, lease_s: float = LEASE_S) -> None:
         self.address = socket.gethostbyname(host)
         self._nursery = Nursery(_interface_of(self.address))
+        self._forking = asyncio.Lock()
         self._listener = socket.create_server((self.address, 0))
         self._listener.setblocking(False)
         self.port: int = self._listener.getsockname()[1]
@@ -128,11 +129,7 @@ class Node:
     async def _perform(self, order: wire.Order) -> wire.Result:
         match order:
             case wire.Start(number, place, worker_cls):
-                with self._channels.pop(number) as channel:
-                    rank = LocalRank(Birth(place, worker_cls), self._held)
-                    await rank.start(self._nursery, channel)
-                self._ranks[number] = rank
-                return wire.Started(rank.pid)
+                return await self._start(number, Birth(place, worker_cls))
             case wire.Keep(number):
                 await self._ranks[number].keep_memory()
             case wire.Lend(number):
@@ -145,6 +142,19 @@ class Node:
             case wire.Release():
                 await self._release()
         return None
+
+    async def _start(self, number: int, birth: Birth) -> wire.Result:
+        rank = LocalRank(birth, self._held)
+        async with self._forking:
+            with self._channels[number].dup() as line:
+                await rank.start(self._nursery, line)
+        self._ranks[number] = rank
+        # A kill does not wait for a start. It takes the channel away.
+        if channel := self._channels.pop(number, None):
+            channel.close()
+            return wire.Started(rank.pid)
+        await self._kill(number, _LAST_KILL_S)
+        return wire.Refused("it was killed as it started")
 
     async def _kill(self, number: int, timeout_s: float) -> bool:
         if channel := self._channels.pop(number, None):
