@@ -37,6 +37,7 @@ def triton(tmp_path_factory):
     model = write_checkpoint(tmp_path_factory.mktemp("long"), max_position_embeddings=65_536)
     usual = {"model": model, "threads": 1, "num_kv_blocks": 4200}
     with Triton({"llm": usual, "llm_0": usual | {"max_restarts": 0, "hang_timeout_s": 300}}) as triton:
+        wait_until(lambda: "Started Metrics Service" in triton.log)
         yield triton
 
 

@@ -12,7 +12,7 @@ from typing import Self, TypeVar
 import psutil
 
 from bulkhead.cli.terminal import Progress
-from bulkhead.client import Answer, Call, Client, Request, fetch_metrics
+from bulkhead.client import Answer, Call, Client, Metrics, Request, fetch_metrics
 from bulkhead.errors import BulkheadError, DeadlineExceeded, InvalidArgument, Unavailable
 from bulkhead.launch import Server
 from bulkhead.supervisor.incidents import Incident, list_reports, read_report
@@ -56,7 +56,8 @@ class Drill:
         draw, ids = random.Random(0), range(self.info.vocab_size // 2)
         self._prompts = [draw.choices(ids, k=context) for _ in range(streams)]
         self.tokens = min(_FIRST_TOKENS, self._room)
-        self.has_standbys = bool(fetch_metrics(server.metrics_address).rank_pids(model.name, "standby"))
+        page = self._wait("Waiting for the metrics", self._first_page, _REPORT_S)
+        self.has_standbys = bool(page.rank_pids(model.name, "standby"))
         self._expected: list[Answer] = []
         self._client = Client(server.grpc_address, model.name, _ROUND_S)
 
@@ -126,6 +127,13 @@ class Drill:
 
     def _finish(self, doing: str, calls: list[Call]) -> None:
         self._wait(doing, lambda: all(call.done for call in calls))
+
+    def _first_page(self) -> Metrics | None:
+        try:
+            return fetch_metrics(self._server.metrics_address)
+        except Unavailable:
+            # Triton opens this port a moment after it first answers that it is ready.
+            return None
 
     def _protected(self) -> list[psutil.Process] | None:
         """The active ranks, once their standbys are warm. Only the server's own children count."""
