@@ -22,6 +22,11 @@ def test_every_command_has_help(name, capsys):
     assert f"usage: bulkhead {name}" in capsys.readouterr().out
 
 
+def test_repository_path_that_would_hang_triton_is_refused(capsys):
+    assert main(["tritonserver", "--model-repository", "my models"]) == 1
+    assert "has a blank" in capsys.readouterr().err
+
+
 def test_slips_name_the_nearest_word(capsys):
     assert main(["sevre"]) == 2
     with pytest.raises(SystemExit, match="2"):

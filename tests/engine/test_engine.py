@@ -1,6 +1,7 @@
 """The Python API."""
 
 import asyncio
+import os
 import shutil
 import subprocess
 import sys
@@ -40,6 +41,8 @@ def test_generate_takes_text_and_ids_keeps_order_and_shows_progress(engine, caps
 def test_bad_prompt_is_named_or_stands_in_its_place(engine):
     with pytest.raises(InvalidArgument, match="prompt 1: the prompt is empty"):
         engine.generate(["Hello", ""])
+    with pytest.raises(InvalidArgument, match="a string, a list of token ids or a Chat"):
+        engine.generate({"prompt_token_ids": [1, 2]})
     good, empty, wrong = engine.generate(["Hello", "", None], GREEDY, return_errors=True)
     assert (good.outputs[0].token_ids, type(empty), type(wrong)) == (tokens(engine), *[InvalidArgument] * 2)
     wait_until_idle(engine)
@@ -65,7 +68,9 @@ def test_listener_that_raises_or_blocks_on_the_engine_ends_only_its_own_request(
     def careless(item):
         heard(item)
         if not isinstance(item, BulkheadError):
-            engine.generate("Hello")
+            with pytest.raises(InvalidArgument, match="blocks"):
+                engine.generate("Hello")
+            raise asyncio.CancelledError
 
     engine.submit("Hello", GREEDY, careless)
     assert isinstance(heard.wait(), Cancelled)
@@ -228,6 +233,19 @@ def test_program_that_never_closes_its_engine_exits_cleanly_and_never_imports_to
     wait_until_gone([int(pid)])
 
 
-def test_tiny_temperature_in_float16_is_near_greedy(start):
-    with start(dtype="float16") as engine:
+def test_forked_child_is_refused_and_leaves_the_engine_alone(engine):
+    if (child := os.fork()) == 0:
+        try:
+            engine.close()
+            engine.submit("Hello", GREEDY, print)
+        except Unavailable:
+            os._exit(7)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+    assert len(tokens(engine)) == 20
+
+
+def test_tiny_temperature_in_float16_is_near_greedy_and_small_blocks_load(start):
+    with start(dtype="float16", block_size=8) as engine:
         assert tokens(engine, temperature=1e-4, seed=1) == tokens(engine)

@@ -125,6 +125,15 @@ def test_fault_just_after_a_preemption(rig):
     wait_until(lambda: rig.metric("bulkhead_preemptions_total") > before)
 
 
+def test_standby_that_froze_unnoticed_costs_no_restart_of_its_own(rig):
+    calls = rig.open_streams()
+    os.kill(rig.standby[0], signal.SIGSTOP)
+    os.kill(rig.active[1], signal.SIGKILL)
+    rig.orders.release()
+    assert [call.result().token_ids for call in calls] == rig.undisturbed[40]
+    assert sorted(incident.action for incident in rig.new_incidents(2)) == ["replace standby", "swap"]
+
+
 def test_fault_while_the_standbys_are_dead(rig):
     calls = rig.open_streams()
     os.kill(rig.standby[0], signal.SIGKILL)

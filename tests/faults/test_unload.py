@@ -3,10 +3,13 @@
 import json
 import os
 import signal
+import threading
 from contextlib import nullcontext
 
+import numpy as np
 import psutil
 import pytest
+import tritonclient.grpc as triton_grpc
 
 from bulkhead.errors import Unavailable
 from tests.faults.rig import Rig, unkillable
@@ -133,3 +136,19 @@ def test_death_of_the_process_that_forks_ranks_is_a_swap(rig):
     assert [call.result().token_ids for call in calls] == undisturbed
     wait_until(lambda: rig.metric("bulkhead_restarts_total", cause="crash"))
     rig.settle()
+
+
+def test_copy_that_an_open_stream_keeps_neither_holds_the_gauges_nor_unloads_its_successor(rig):
+    assert load_with(rig, max_restarts=0)[0] == 200
+    (old,) = rig.rank_pids()
+    with triton_grpc.InferenceServerClient(rig.grpc_address) as client:
+        answered, prompt = threading.Event(), triton_grpc.InferInput("text_input", [1], "BYTES")
+        client.start_stream(lambda result, error: answered.set())
+        client.async_stream_infer("llm", [prompt.set_data_from_numpy(np.array([b"Hello"], object))])
+        assert answered.wait(60)
+        assert load_with(rig, unload=False)[0] == 200
+        wait_until(lambda: rig.rank_pids() != [old], what="the new copy's gauges")
+        os.kill(old, signal.SIGKILL)
+        wait_until(lambda: "had been replaced already" in rig.log, what="the old copy's failure")
+        assert (rig.model_state(), rig.metrics().state("llm")) == ("READY", "ready")
+        assert rig.submit("Hello").wait() is None

@@ -20,9 +20,10 @@ def test_adapter_list_is_followed_while_a_stream_runs(triton, site, tmp_path):
     running = triton.submit(PROMPT, lora_name="a", max_tokens=60_000, ignore_eos=True)
     running.wait_for_tokens()
     try:
-        shutil.copytree(site.adapters["b"], tmp_path / "new")
         listed = json.dumps({"new": str(tmp_path / "new")})
         site.adapter_list.write_text(listed, encoding="utf-8-sig")
+        wait_until(lambda: "'new' cannot be loaded" in triton.log)
+        shutil.copytree(site.adapters["b"], tmp_path / "new")
         wait_until(lambda: tokens("new") == b)
         assert tokens("a") is None
 

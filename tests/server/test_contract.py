@@ -165,6 +165,8 @@ def test_embedding_is_a_json_list(triton, site, tokenizer):
     assert embed(tokenizer.encode(PROMPT)) == vector
     assert len(embed(PROMPT, dimensions=[8])) == 8
     assert json.loads(triton.client.generate(Request(PROMPT, embed=True)).text) == vector
+    adapted = infer(triton, embedding_request={"input": PROMPT}, sampling_parameters={"lora_name": "a"})
+    assert "remove lora_name" in adapted
 
 
 def test_http_generate_and_generate_stream(triton, greedy):

@@ -102,7 +102,7 @@ class Core:
     def _tell(self, request: Request, item: RequestOutput | BulkheadError) -> None:
         try:
             request.listener(item)
-        except Exception:
+        except BaseException:
             log.exception("A listener raised, so its request is cancelled")
             self.end(request, Cancelled())
 

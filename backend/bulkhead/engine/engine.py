@@ -124,6 +124,8 @@ class Engine:
 
     def _enter(self, request: Request) -> str:
         life, name = self._life, request.params.lora_name
+        if life.pid != os.getpid():
+            raise Unavailable("an Engine does not carry over a fork; make one in this process")
         adapter = life.model.adapters.find(name) if name else None
         life.gate.enter(request, lambda: life.call(life.core.add, request, adapter))
         return request.id

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -42,6 +43,7 @@ class Life:
     ) -> None:
         self._settings, self._name, self._progress, self._on_failure = settings, name, progress, on_failure
         self.state: State = "loading"
+        self.pid = os.getpid()
         self.gate = Gate(settings)
         self.ready: Future[None] = Future()
         self._loop = asyncio.new_event_loop()
@@ -62,6 +64,8 @@ class Life:
             self._loop.call_soon_threadsafe(action, *arguments)
 
     def close(self) -> None:
+        if self.pid != os.getpid():
+            return
         self.call(self._ending.set)
         if not self.on_loop:
             self._thread.join(_CLOSE_TIMEOUT_S)

@@ -6,7 +6,7 @@ Neither wait needs a deadline of its own. The engine gives every request a last 
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from numbers import Integral
 from queue import SimpleQueue
@@ -22,7 +22,7 @@ from bulkhead.prompts import Prompt
 
 def as_prompts(prompts: Any) -> list[Prompt]:
     """A text, a chat or a list of ids is one prompt."""
-    if isinstance(prompts, str | bytes) or not isinstance(prompts, Iterable):
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]
     listed = list(prompts)
     return [listed] if listed and isinstance(listed[0], Integral) else listed

@@ -155,6 +155,8 @@ class Server:
         self._reader.join(1)
         lines = [line.strip() for line in self._lines.copy() if line.strip()]
         telling = re.compile(r"^E\d{4} |^error: |error while loading|unrecognized option|^Error|^Invalid")
+        # A machine with no GPU always logs this error, and it is never the cause.
+        lines = [line for line in lines if "CudaDriverHelper has not been initialized" not in line]
         cause = next(filter(telling.search, lines), lines[-1] if lines else "it wrote nothing")
         cause = re.sub(r"^E\d{4} [^\]]*\] ", "", cause)
         return Unavailable(f"tritonserver ended with status {self.process.returncode}: {cause}")

@@ -27,10 +27,12 @@ class AdapterList:
 
     def give_all(self, engine: "Engine") -> None:
         self._given = {}
-        self._give(engine)
+        self._give(engine, set(self._wanted))
 
     def follow(self, engine: "Engine") -> None:
         if (stamp := _stamp(self._path)) == self._stamp:
+            # A folder may be filled after its entry was written.
+            self._give(engine, self._wanted.keys() - engine.list_loras())
             return
         self._stamp = stamp
         try:
@@ -38,7 +40,7 @@ class AdapterList:
         except BulkheadError as error:
             log.error("The adapters stay as they are: %s", error.reason)
             return
-        self._give(engine)
+        self._give(engine, {*self._given, *self._wanted})
         log.info("Read multi_lora.json again; adapters: %d", len(self._wanted))
 
     def _read(self) -> dict[str, Path]:
@@ -54,14 +56,14 @@ class AdapterList:
             wanted[name] = next(filter(os.path.isdir, places), places[0])
         return wanted
 
-    def _give(self, engine: "Engine") -> None:
-        before = self._given
-        self._given = {name: (folder, _stamps(folder)) for name, folder in self._wanted.items()}
-        for name in {**before, **self._given}:
+    def _give(self, engine: "Engine", names: set[str]) -> None:
+        for name in sorted(names):
             try:
-                if name not in self._given:
+                if name not in self._wanted:
+                    del self._given[name]
                     engine.remove_lora(name)
-                elif self._given[name] != before.get(name):
+                elif (found := (self._wanted[name], _stamps(self._wanted[name]))) != self._given.get(name):
+                    self._given[name] = found
                     engine.add_lora(name, self._wanted[name], wait=False)
             except BulkheadError as error:
                 log.error("The adapter %s was not changed: %s", values.show(name), error.reason)

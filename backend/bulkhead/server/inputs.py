@@ -55,6 +55,8 @@ def read_request(request: Any) -> Generation | Embedding | Describe:
         raise Unsupported("Bulkhead serves text only; remove the image input")
     returns = tuple(_FLAGS[name] for name in arrays if name in _FLAGS and _flag(arrays, name, False))
     if "embedding_request" in arrays:
+        if _read_params(arrays, request).lora_name:
+            raise Unsupported("embeddings come from the base model alone; remove lora_name")
         return _read_embedding(_bytes(arrays, "embedding_request"), returns)
 
     prompt = _read_prompt(arrays)

@@ -6,6 +6,7 @@ from typing import get_args
 
 from bulkhead.engine.stats import RequestRecord, State, Stats
 from bulkhead.server.series import Gauges, Key, Totals
+from bulkhead.server.tenure import Tenure
 
 HELP = {
     "vllm:prompt_tokens_total": "Prompt tokens taken in.",
@@ -47,10 +48,10 @@ _TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
 class Reporter:
     """For one thread at a time."""
 
-    def __init__(self, labels: Mapping[str, str], instance: str | None) -> None:
+    def __init__(self, labels: Mapping[str, str], instance: str | None, tenure: Tenure) -> None:
         """`instance` tells the gauges of a model's instances apart, if it has several."""
         self._totals = totals = Totals(labels, HELP)
-        self._gauges = Gauges({**labels, "model_instance": instance} if instance else labels, HELP)
+        self._gauges = Gauges({**labels, "model_instance": instance} if instance else labels, HELP, tenure)
         self._counted: dict[Key, float] = {}
         self._queue = totals.histogram("bulkhead_queue_time_seconds", _SHORT_S)
         self._first_token = totals.histogram("vllm:time_to_first_token_seconds", _SHORT_S)

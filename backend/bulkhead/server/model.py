@@ -18,6 +18,7 @@ from bulkhead.server.log import TritonHandler
 from bulkhead.server.metrics import Reporter
 from bulkhead.server.notices import Failed, Notices
 from bulkhead.server.responses import carriable
+from bulkhead.server.tenure import Tenure
 from bulkhead.settings import Settings, read_settings
 
 if TYPE_CHECKING:
@@ -77,13 +78,16 @@ class TritonPythonModel:
         if adapters is None and (folder / "multi_lora.json").exists():
             log.warning("multi_lora.json has no effect, since enable_lora is not set in model.json")
 
-        instance = args["model_instance_name"] + (f"_gpu{device_id}" if kind == "GPU" else "")
-        labels = {"model": args["model_name"], "version": args["model_version"]}
+        name, version = args["model_name"], args["model_version"]
+        instance: str | None = None
+        if config.count_instances(model_config) > 1:
+            instance = args["model_instance_name"] + (f"_gpu{device_id}" if kind == "GPU" else "")
+        tenure = Tenure(name, version, instance)
         try:
-            self._reporter = Reporter(labels, instance if config.count_instances(model_config) > 1 else None)
+            self._reporter = Reporter({"model": name, "version": version}, instance, tenure)
         except pb_utils.TritonModelException as error:
             log.warning("This server takes no metrics from the model: %s", error)
-        return Service(args["model_name"], settings, adapters, self._reporter, notices)
+        return Service(name, settings, adapters, self._reporter, notices, tenure)
 
     def _let_go(self) -> None:
         if self._reporter:

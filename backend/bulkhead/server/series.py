@@ -7,13 +7,12 @@ to one stub at a time.
 """
 
 import ctypes
-import hashlib
-import os
-import socket
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import triton_python_backend_utils as pb_utils
+
+from bulkhead.server.tenure import Tenure
 
 
 class Key(NamedTuple):
@@ -41,24 +40,17 @@ class Totals:
 
 
 class Gauges:
-    def __init__(self, labels: Mapping[str, str], help_lines: Mapping[str, str]) -> None:
-        self._labels, self._help = labels, help_lines
+    def __init__(self, labels: Mapping[str, str], help_lines: Mapping[str, str], tenure: Tenure) -> None:
+        self._labels, self._help, self._tenure = labels, help_lines, tenure
         self._series: dict[Key, tuple[Any, Any]] = {}
         self._values: dict[Key, float] = {}
-        # A name in the abstract namespace has one holder, needs no file, and is freed when the holder dies.
-        server = (os.stat("/proc/self/ns/pid").st_ino, os.getppid())
-        self._name = b"\0bulkhead-" + hashlib.sha256(ascii((server, labels)).encode()).hexdigest().encode()
-        self._title = socket.socket(socket.AF_UNIX)
-        self._owned = False
 
     def show(self, values: Mapping[Key, float]) -> None:
-        """Make the page hold these series and no others, once an earlier copy of the model has let go."""
-        if not self._owned:
-            try:
-                self._title.bind(self._name)
-            except OSError:
-                return
-            self._owned = True
+        """Make the page hold these series and no others, as long as this is the model's newest copy."""
+        if self._tenure.is_superseded():
+            return self.close()
+        if not self._tenure.take_title():
+            return
         for key in self._series.keys() - values.keys():
             del self._series[key], self._values[key]
         for key, value in values.items():
@@ -70,7 +62,8 @@ class Gauges:
 
     def close(self) -> None:
         self._series.clear()
-        self._title.close()
+        self._values.clear()
+        self._tenure.give_up_title()
 
 
 def _create(

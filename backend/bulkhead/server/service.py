@@ -18,6 +18,7 @@ from bulkhead.server.line import TritonLine
 from bulkhead.server.metrics import Reporter
 from bulkhead.server.notices import Loaded, Notices
 from bulkhead.server.outbox import Outbox, Stream
+from bulkhead.server.tenure import Tenure
 from bulkhead.settings import Settings
 
 log = logging.getLogger("bulkhead")
@@ -39,8 +40,9 @@ class Service:
         adapters: AdapterList | None,
         reporter: Reporter | None,
         notices: Notices | None,
+        tenure: Tenure,
     ) -> None:
-        self._name, self._settings = name, settings
+        self._name, self._settings, self._tenure = name, settings, tenure
         self._adapters, self._reporter, self._notices = adapters, reporter, notices
         self._gate = threading.Lock()
         """Held while a request is taken in."""
@@ -60,6 +62,7 @@ class Service:
         try:
             if adapters:
                 adapters.give_all(self._engine)
+            tenure.begin()
             self._report()
             if notices:
                 notices.post_loaded(Loaded(name, os.getpid(), info, settings.standby))
@@ -179,14 +182,18 @@ class Service:
         self._refusal = failure
         self._outbox.flush(_FLUSH_S)
         self._report()
-        if control.may_unload() and self._unload():
+        # Triton unloads by name, which would take a healthy successor or version along.
+        if self._tenure.is_superseded():
+            log.error("The copy that failed had been replaced already, so the model stays loaded")
+            return
+        if control.may_unload() and not self._tenure.has_later_version() and self._unload():
             return
         self._unready = True
         if time.monotonic() - self._started > _LONGEST_RETRY_S:
             self._retry_s = _FIRST_RETRY_S
         log.error(
             "The model refuses requests, and will try a cold start in %g s. "
-            "It would have unloaded itself under --model-control-mode=explicit. Cause: %s",
+            "A model's only version unloads itself under --model-control-mode=explicit. Cause: %s",
             self._retry_s,
             failure.reason,
         )

@@ -1,5 +1,6 @@
 """The keys that are honoured: how each is read, and its line of help."""
 
+import logging
 import os
 import re
 from fractions import Fraction
@@ -14,6 +15,9 @@ from bulkhead.settings.records import Speculation
 from bulkhead.values import INT64_MAX, Reader, boolean, integer, number, one_of
 
 _SUFFIXES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+
+log = logging.getLogger("bulkhead")
+_SMALLEST_BLOCK = 16
 
 
 def _name(key: str, value: object) -> str:
@@ -53,7 +57,9 @@ def _block_size(key: str, value: object) -> int:
     size = integer(1, 256)(key, value)
     if size & (size - 1):
         raise values.wrong(key, "a power of two", value)
-    return size
+    if size < _SMALLEST_BLOCK:
+        log.info("%s is raised to %d, the least that the kernels take", key, _SMALLEST_BLOCK)
+    return max(size, _SMALLEST_BLOCK)
 
 
 def _worker(key: str, value: object) -> str | None:

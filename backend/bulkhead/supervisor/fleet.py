@@ -25,7 +25,7 @@ class Fleet:
         self._groups: list[Group] = []
         self._epochs = count(1)
         self._probed = 0.0
-        self.watchdog = Watchdog(self._groups.copy, self._probe)
+        self.watchdog = Watchdog(self._groups.copy, self._probe_the_idle)
         self.folder = Path()
         self.vocabulary: int | None = None
         self.inspected: Inspected | None = None
@@ -61,7 +61,10 @@ class Fleet:
     async def prepare(self, group: Group, attach: bool) -> None:
         await self.load(group, (await self.inspect(group)).rendezvous, attach)
 
-    def _probe(self) -> None:
+    async def probe(self, group: Group) -> None:
+        await group.ask(Probe(), self._settings.hang_timeout_s)
+
+    def _probe_the_idle(self) -> None:
         now = self.watchdog.clock()
         if now - self._probed >= _PROBE_INTERVAL_S:
             self._probed = now

@@ -65,7 +65,7 @@ class Standbys:
             self._clerk.file(incident, "replace standby", "ended")
 
     async def promote(self) -> Group | None:
-        """The standbys, once they are warm or have faulted, if there are any. No more are started."""
+        """The standbys, once they are warm and have answered, if there are any. No more are started."""
         self._promoting = True
         group, warming = self._group, self._warming
         if group is None or group.fault or warming is None:
@@ -74,6 +74,14 @@ class Standbys:
         self._keeper.cancel()
         self._group = None
         await warming
+        # A standby that failed unnoticed is its own incident, and costs no restart.
+        if any(process.condition() == "stopped" for process in group.processes):
+            group.fail(Fault("hang", "could not take over"))
+        try:
+            await self._fleet.probe(group)
+        except Fault:
+            await self._replace(group)
+            return None
         return group
 
     async def dismiss(self) -> None:
