@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import math
 import re
+import socket
 import subprocess
 import threading
 import time
@@ -140,7 +141,7 @@ class Server:
         deadline = time.monotonic() + self._ready_timeout_s
         # Told not to exit on an error, Triton serves the models that did load and never turns ready.
         tolerant = bool(re.search(r"--exit-on-error[= ](false|0|off)", " ".join(self._flags), re.IGNORECASE))
-        while not self._answers("live" if tolerant else "ready"):
+        while not (self._answers("live" if tolerant else "ready") and self._shows_metrics()):
             if not tolerant and (failed := self._notices.failed()):
                 raise error_for(failed.code, f"model {failed.name} did not load: {failed.reason}")
             if self.process.poll() is not None:
@@ -211,6 +212,17 @@ class Server:
         if control_mode(command) == "explicit" and not any(f.startswith("--load-model") for f in self._flags):
             command.append("--load-model=*")
         return command
+
+    def _shows_metrics(self) -> bool:
+        """Triton opens this port a moment after the others."""
+        if re.search(r"--allow-metrics[= ](false|0|off)", " ".join(self._flags), re.IGNORECASE):
+            return True
+        host, _, port = self.metrics_address.rpartition(":")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=1).close()
+        except OSError:
+            return False
+        return True
 
     def _answers(self, probe: str) -> bool:
         with contextlib.closing(http.client.HTTPConnection(self.http_address, timeout=2)) as connection:
