@@ -62,6 +62,8 @@ class Lineup:
             command = [word.replace(mark, value) for word in command]
         slot = ((load.prompt_tokens + load.answer_tokens) // _CONTEXT_STEP + 1) * _CONTEXT_STEP
         flags = f"-t {_cores()} -np {load.streams} -c {slot * load.streams} --cache-ram 0 --no-cache-prompt"
+        # On the CPU its flash attention is level with the plain one at these loads, or slower.
+        flags += " -fa off"
         return LlamaServer([*command, *flags.split(), *shlex.split(self.peer_flags)])
 
 
