@@ -32,7 +32,7 @@ class Gpu(Protocol):
         """Bytes that no process has."""
 
     def peak(self, work: Callable[[], None]) -> int:
-        """The most that torch's allocator holds during `work`. What is unused afterwards is given back."""
+        """The most that `work` adds to torch's allocator. What is unused afterwards is given back."""
 
     def exclusive(self) -> bool:
         """Whether only one process at a time may use it. This and the next two may raise `DriverError`."""
@@ -98,10 +98,11 @@ class RealGpu:
     def peak(self, work: Callable[[], None]) -> int:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.device)
+        before = torch.cuda.memory_reserved(self.device)  # Weights that cannot be shared are torch's.
         work()
         gc.collect()
         torch.cuda.empty_cache()
-        return torch.cuda.max_memory_reserved(self.device)
+        return torch.cuda.max_memory_reserved(self.device) - before
 
     @cached_property
     def _driver(self) -> Driver:
