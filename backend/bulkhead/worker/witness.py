@@ -1,5 +1,6 @@
 """A thread that reads out torch's flight recorder when the host asks, whatever the main one is doing."""
 
+import contextlib
 import json
 import socket
 import threading
@@ -12,7 +13,16 @@ _KEPT = 16
 _FIELDS = ("collective_seq_id", "profiling_name", "input_sizes", "state", "retired")
 
 
+def _take_the_ranks_gpu() -> None:
+    """NCCL's recorder queries events, for which a thread with no device would open a context on GPU 0."""
+    world = torch.distributed.group.WORLD
+    if world is not None and world.bound_device_id is not None:
+        with contextlib.suppress(RuntimeError):  # After a device error any call may fail.
+            torch.cuda.set_device(world.bound_device_id)
+
+
 def _last_collectives() -> list[dict[str, Any]]:
+    _take_the_ranks_gpu()
     entries: list[dict[str, Any]] = []
     # Gloo and NCCL each have a recorder, and a build without CUDA lacks the second.
     for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"):
