@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bulkhead.errors import BulkheadError, Unavailable
 from bulkhead.machine import show_bytes
-from bulkhead.messages import Load, Loaded, ModelFacts, scratch_step
+from bulkhead.messages import LAST_SAMPLED, Admit, Load, Loaded, ModelFacts, Sampling, Step, scratch_step
 from bulkhead.models.blueprint import Blueprint
 from bulkhead.models.decoder import Decoder
 from bulkhead.worker.collectives.peers import Collectives
@@ -73,7 +73,7 @@ class Loader:
             self._held = socket.recv_fds(self._lifeline, 1, 2)[1]
         else:
             self._device.check_room(weight_bytes)
-            self._rendezvous.gather(0)  # No rank fills memory while another measures it.
+            self._require_equal_steps()  # Also a barrier: no rank fills memory while another measures it.
         weights = self._place(blueprint.lay_out, "weights")
         if not self._command.attach:
             blueprint.fill(weights, self._collectives.board.tick)
@@ -100,6 +100,15 @@ class Loader:
             generates=blueprint.generates,
             notes=[*blueprint.description.notes, *self._device.notes],
         )
+
+    def _require_equal_steps(self) -> None:
+        """The default follows a GPU's size, and NCCL hangs on ranks that warm up with different steps."""
+        budgets = self._rendezvous.gather(self._step_tokens)
+        if min(budgets) < max(budgets):
+            raise Unavailable(
+                f"the ranks' GPUs differ in size, and would take steps of {min(budgets):,} and "
+                f"{max(budgets):,} tokens; set max_num_batched_tokens"
+            )
 
     def _place(self, lay_out: Callable[[Allocate], Laid], purpose: Literal["weights", "kv"]) -> Laid:
         size = _size_of(lay_out)
@@ -166,10 +175,23 @@ class Loader:
         self._device.synchronize()
         return time.perf_counter() - started
 
+    def _use_every_rule(self, runner: Runner) -> None:
+        """CUDA loads each of torch's kernels at its first use, which must not count towards a hang."""
+        row = self._settings.max_num_seqs
+        rules = Sampling(
+            0, 1, temperature=0.0, presence_penalty=1.0, logit_bias={0: 1.0}, allowed_token_ids=[0, 1],
+            min_tokens=1, stop_token_ids=[0], logprobs=2,
+        )  # fmt: skip
+        self._collectives.board.tick()
+        runner.run(Step([row], [0], [1], [1], [LAST_SAMPLED], admits=[Admit(row, rules, history=[0])]))
+        runner.sampler.admit(Admit(row, Sampling(0, 0, temperature=0.0)))
+
     def _warm_up(self, runner: Runner) -> list[tuple[int, float]]:
         sequences = min(self._settings.max_num_seqs, self._step_tokens)
         batches = self._device.warm_up_batches(min(self._step_tokens, runner.max_model_len), sequences)
         runner.record(batches, self._device.graph_sizes(sequences))
+        if self._device.name == "cuda":
+            self._use_every_rule(runner)
         largest = max(batches, key=sum)
         self._run(runner, largest)
         return [(sum(counts), self._run(runner, counts)) for counts in (largest, [1])]
