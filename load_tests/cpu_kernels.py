@@ -7,7 +7,6 @@ A shared machine drifts, so each timing alternates with the two limits and the m
 
 import argparse
 import mmap
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -21,14 +20,17 @@ from torch import Tensor
 from bulkhead_kernels.cpu import CpuKernels, usable_cores
 from bulkhead_kernels.cpu.native.flow import loop
 from bulkhead_kernels.cpu.native.launch import Job
-from bulkhead_kernels.cpu.native.memory import CACHE_LINE, Pointer
+from bulkhead_kernels.cpu.native.memory import Pointer
 from bulkhead_kernels.cpu.native.program import Launcher
 from bulkhead_kernels.cpu.native.target import host
 from bulkhead_kernels.cpu.native.values import Value, Variable, fma, target
 from bulkhead_kernels.operands import PLAIN_DTYPES, Batch, Draws, Encoding, Form, Matrix, Norm, Quantized
 
 VOCABULARY, HEAD, BLOCK, MAX_TOKENS, MAX_ROWS, KV_BLOCKS = 49152, 64, 16, 512, 32, 384
+HUGE_PAGE = 2 << 20
 CHAINS, FMA_STEPS = 12, 100_000
+STREAMS, SKEW = 8, 128
+"""The skew keeps the streams out of each other's cache sets."""
 
 
 @dataclass(frozen=True)
@@ -43,22 +45,20 @@ SHAPES = {"135m": Shape(30, 576, 1536, 3), "360m": Shape(32, 960, 2560, 5)}
 
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Shared memory, like a rank's."""
-    descriptor, size = os.memfd_create("benchmark"), torch.Size(shape).numel() * dtype.itemsize
-    os.ftruncate(descriptor, size)
-    memory = mmap.mmap(descriptor, size)
-    os.close(descriptor)
-    return torch.frombuffer(memory, dtype=dtype).view(shape)
+    """In huge pages, like a rank's weights."""
+    size = torch.Size(shape).numel() * dtype.itemsize
+    memory = mmap.mmap(-1, -(-size // HUGE_PAGE) * HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)[:size].view(dtype).view(shape)
 
 
 def read_memory(job: Job, out: Pointer, rows: Pointer, width: Value) -> None:
-    row, lanes = rows.row(job.task(job.tokens)), target().lanes
-    totals = [Variable(row.load()) for _ in range(4)]
-    for at in loop(0, width, 4 * lanes):
-        for offset in range(0, 4 * lanes, CACHE_LINE // 4):
-            (row + at + offset + 2048).prefetch()
+    """Several streams side by side, which is the fastest way."""
+    row, lanes, length = rows.row(job.task(job.tokens)), target().lanes, width // STREAMS
+    totals = [Variable(row.load()) for _ in range(STREAMS)]
+    for at in loop(0, length - SKEW * STREAMS, lanes):
         for n, total in enumerate(totals):
-            total.add(row.load(at + n * lanes))
+            total.add(row.load(at + n * (length + SKEW)))
     out.row(job.thread).store(0, sum(totals))
 
 
@@ -80,7 +80,7 @@ def seconds(work: Callable[[], object]) -> float:
 class Limits:
     def __init__(self, threads: int) -> None:
         self._launch, self._tasks = Launcher(threads, host()), 16 * threads
-        self._memory, self._out = allocate((1024, 65536), torch.float32).fill_(1), torch.zeros(threads, 64)
+        self._memory, self._out = allocate((32, 1 << 21), torch.float32).fill_(1), torch.zeros(threads, 64)
 
     def bytes_per_second(self) -> float:
         rows, width = self._memory.shape

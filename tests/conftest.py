@@ -3,6 +3,14 @@ import os
 import pytest
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server or an engine run in one process."""
+    for item in items:
+        shared = item.path.parent if (item.path.parent / "conftest.py").exists() else item.path
+        item.add_marker(pytest.mark.xdist_group(f"{shared.parent.name}.{shared.stem}"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _reports_stay_out_of_the_home_folder(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))

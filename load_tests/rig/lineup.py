@@ -42,12 +42,14 @@ class Lineup:
                 "speculative_config": self.settings.get("speculative_config", {"method": "ngram"})
             },
             "two-ranks": {"tensor_parallel_size": 2, "threads": threads},
+            "one-stage": {"threads": threads},
+            "two-stages": {"pipeline_parallel_size": 2, "threads": threads},
             "paced": paced("TenMilliseconds"),
             "unwatched": {"standby": False},
         }
         settings = {"model": self.model_of(name), **self.settings, "speculative_config": None}
         settings |= changes.get(name, {})
-        if name == "engine":
+        if name in ("engine", "one-stage", "two-stages"):
             return BareEngine(settings)
         return Ours(settings, gateway=name == "gateway", watched=name != "unwatched")
 

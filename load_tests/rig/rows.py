@@ -68,6 +68,9 @@ ROWS = {
     "triton": Row(
         "Through Triton against the bare `Engine`", _LOADS["32"], "ours", "engine", _at_least(0.92)
     ),
+    "stages": Row(
+        "Two pipeline stages against one, 32 streams", _LOADS["32"], "two-stages", "one-stage", _at_least(1.6)
+    ),
     "gateway": Row("Through the gateway against gRPC", _LOADS["32"], "gateway", "ours", _at_least(0.9)),
     "front-end": Row(
         "Front end, 256 streams at 10 ms a step", Load(256, 768), "paced", None, _at_least(20_000)

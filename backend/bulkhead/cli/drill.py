@@ -1,6 +1,7 @@
 """`bulkhead drill`: freeze and kill ranks of a server of its own, and show what clients saw."""
 
 import argparse
+import os
 import signal
 import tempfile
 from pathlib import Path
@@ -30,6 +31,8 @@ def main(arguments: list[str]) -> int:
     # A drill's reports would push real ones out of the usual folder.
     with tempfile.TemporaryDirectory(prefix="bulkhead-drill-") as scratch:
         settings = checked({"tensor_parallel_size": 2, "incident_dir": scratch, **options.settings})
+        if settings.get("distributed_executor_backend") == "ray" and os.environ.get("RAY_ADDRESS"):
+            raise InvalidArgument("a drill signals only ranks that it has started; unset RAY_ADDRESS for it")
         if any(Path(options.model).expanduser().glob("*/config.pbtxt")):
             raise InvalidArgument(f"{options.model} is a model repository; give a hub id or a model folder")
         server = Server(prepare_target(options.model, _NAME, settings, []), ready_timeout_s=float("inf"))

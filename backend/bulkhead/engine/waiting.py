@@ -17,10 +17,9 @@ from tqdm import tqdm
 from bulkhead.engine.request import Listener
 from bulkhead.errors import BulkheadError, Overloaded
 from bulkhead.outputs import RequestOutput
-from bulkhead.prompts import Prompt
 
 
-def as_prompts(prompts: Any) -> list[Prompt]:
+def as_prompts(prompts: Any) -> list[Any]:
     """A text, a chat or a list of ids is one prompt."""
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         return [prompts]

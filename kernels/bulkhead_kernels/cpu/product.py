@@ -7,7 +7,7 @@ added in order), whatever tile it falls in. So it does not depend on the other r
 import itertools
 from collections.abc import Iterable
 
-from bulkhead_kernels.cpu.native.flow import loop, spans, unrolled, when
+from bulkhead_kernels.cpu.native.flow import leave, loop, spans, unrolled, when
 from bulkhead_kernels.cpu.native.launch import Job
 from bulkhead_kernels.cpu.native.memory import CACHE_LINE, Pointer, barrier, local
 from bulkhead_kernels.cpu.native.values import (
@@ -28,6 +28,7 @@ TILE_ROWS = 6
 TASK_ROWS = 16 * TILE_ROWS
 
 _UNROLL = 4
+_STREAMS = 4
 _SPARE_REGISTERS = 6
 _PREFETCH_BYTES = 1536
 
@@ -36,11 +37,31 @@ def linear(
     job: Job, out: Pointer, x: Pointer, bias: Pointer, *given: Pointer | Value, encoding: Encoding
 ) -> None:
     matrix = Panels.of(encoding, given)
+    with when(job.tokens.equals(1)):
+        _multiply_one_row(job, out, x, matrix, bias)
+        leave()
     bands = ceil_div(job.tokens, TASK_ROWS)
     task = job.task(bands * matrix.strips)
     band, strip = task // matrix.strips, task % matrix.strips
     first, last = job.tokens * band // bands, job.tokens * (band + 1) // bands
     multiply_strip(out.row(first), x.row(first), last - first, matrix, value(0), strip, bias)
+
+
+def _multiply_one_row(job: Job, out: Pointer, x: Pointer, matrix: Panels, bias: Pointer) -> None:
+    """Only memory's speed counts here, and that is best for a few long streams with no prefetch of ours.
+
+    A task takes one panel from each quarter of the matrix, so a thread's next task goes on with all four.
+    """
+    width = 2 * target().lanes
+    count = ceil_div(matrix.outputs, width)
+    length = ceil_div(count, _STREAMS)
+    task = job.task(length)
+    panels = [minimum(task + n * length, count - 1) for n in range(_STREAMS)]
+    sums = local(1, _STREAMS * width)
+    _tile(sums, [x], matrix, panels)
+    for n in loop(0, _STREAMS):
+        with when(task + n * length < count):
+            _finish(out, sums + n * width, (task + n * length) * width, width, matrix, bias)
 
 
 def multiply_strip(
@@ -61,48 +82,59 @@ def multiply_strip(
         ahead = lead + tile * matrix.panel_bytes // tiles
         for count in range(1, TILE_ROWS + 1):
             with when(height.equals(count)):
-                _tile(sums, x.row(first), count, matrix, panel, ahead, pace)
+                together = target().tile_vectors(count, _SPARE_REGISTERS) // 2
+                sources = [x.row(first + row).pinned() for row in range(count)]
+                for part in loop(0, 2, together):
+                    panels = [panel + part + n for n in range(together)]
+                    _tile(sums + part * (width // 2), sources, matrix, panels, (ahead, pace))
         for row in loop(0, height):
-            for span in spans(minimum(matrix.outputs - strip * width, width)):
-                result = Variable(sums.row(row).load(span.start))
-                if bias is not None:
-                    with when(bias.given):
-                        result.add((bias + strip * width).load(span))
-                (out.row(first + row) + strip * width).store(span, result)
+            _finish(out.row(first + row), sums.row(row), strip * width, width, matrix, bias)
+
+
+def _finish(
+    out: Pointer, sums: Pointer, first: Value, width: int, matrix: Panels, bias: Pointer | None
+) -> None:
+    """Store one row's sums as the outputs from `first` on."""
+    for span in spans(minimum(matrix.outputs - first, width)):
+        result = Variable(sums.load(span.start))
+        if bias is not None:
+            with when(bias.given):
+                result.add((bias + first).load(span))
+        (out + first).store(span, result)
 
 
 def _tile(
-    sums: Pointer, x: Pointer, rows: int, matrix: Panels, first_panel: Value, ahead: Value, pace: Value
+    sums: Pointer,
+    sources: list[Pointer],
+    matrix: Panels,
+    panels: list[Value],
+    prefetch: tuple[Value, Value] | None = None,
 ) -> None:
-    lanes, together = target().lanes, target().tile_vectors(rows, _SPARE_REGISTERS) // 2
+    """`prefetch` is how many bytes ahead to start, and how many to move on for each unrolled round."""
+    lanes, together = target().lanes, len(panels)
     lines = -(-_UNROLL * matrix.step_bytes // CACHE_LINE)
-    turn = select(ahead < matrix.panel_bytes, matrix.panel_bytes, 2**62)
-    sources = [x.row(row).pinned() for row in range(rows)]
-    for part in loop(0, 2, together):
-        panels = [first_panel + part + n for n in range(together)]
-        starts = [matrix.start(panel).pinned() for panel in panels]
-        fetched = Variable(ahead)
-        for group, inputs in matrix.groups():
-            zeros = [matrix.group_zeros(panel, group) for panel in panels]
-            totals = [[Variable(vector(0.0)) for _ in range(2 * together)] for _ in sources]
-            for indices in unrolled(*inputs, _UNROLL):
-                if len(indices) == _UNROLL:
-                    # Two panels that are read side by side are followed by the next strip's two.
-                    offset = fetched + select(fetched >= turn, (together - 1) * matrix.panel_bytes, 0)
-                    for start, line in itertools.product(starts, range(lines)):
-                        (start + offset + line * CACHE_LINE).prefetch()
-                    fetched.add(pace)
-                for index in indices:
-                    weights = [
-                        matrix.weights(start, index, zero) for start, zero in zip(starts, zeros, strict=True)
-                    ]
-                    accumulate(totals, [source + index for source in sources], itertools.chain(*weights))
-            scales = [scale for panel in panels for scale in matrix.group_scales(panel, group)]
-            for row, n in itertools.product(range(rows), range(2 * together)):
-                place, total = sums.row(row) + (2 * part + n) * lanes, totals[row][n]
-                place.store(
-                    0, fma(total, scales[n], select(group > 0, place.load(), 0.0)) if scales else total
+    starts = [matrix.start(panel).pinned() for panel in panels]
+    ahead, pace = prefetch or (value(0), value(0))
+    turn, fetched = select(ahead < matrix.panel_bytes, matrix.panel_bytes, 2**62), Variable(ahead)
+    for group, inputs in matrix.groups():
+        zeros = [matrix.group_zeros(panel, group) for panel in panels]
+        totals = [[Variable(vector(0.0)) for _ in range(2 * together)] for _ in sources]
+        for indices in unrolled(*inputs, _UNROLL):
+            if prefetch and len(indices) == _UNROLL:
+                # Two panels that are read side by side are followed by the next strip's two.
+                offset = fetched + select(fetched >= turn, (together - 1) * matrix.panel_bytes, 0)
+                for start, line in itertools.product(starts, range(lines)):
+                    (start + offset + line * CACHE_LINE).prefetch()
+                fetched.add(pace)
+            for index in indices:
+                weights = map(matrix.weights, starts, [index] * together, zeros)
+                accumulate(
+                    totals, [source + index for source in sources], itertools.chain.from_iterable(weights)
                 )
+        scales = [scale for panel in panels for scale in matrix.group_scales(panel, group)]
+        for row, n in itertools.product(range(len(sources)), range(2 * together)):
+            place, total = sums.row(row) + n * lanes, totals[row][n]
+            place.store(0, fma(total, scales[n], select(group > 0, place.load(), 0.0)) if scales else total)
 
 
 def accumulate(totals: list[list[Variable]], factors: list[Pointer], vectors: Iterable[Value]) -> None:

@@ -58,7 +58,7 @@ class TorchTransport(Transport):
             device_id=None if self._gloo else device.torch_device,
         )
         self._world: Any = distributed.group.WORLD
-        self._stage = self._world
+        self._stage: Any = self._world
         if 1 < self._team < place.ranks:
             self._stage, _ = distributed.new_subgroups(self._team, timeout=timeout)
 
