@@ -11,6 +11,8 @@ class Chat:
 
     messages: list[dict[str, Any]]
     tools: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    """More variables for the template, such as Qwen3's `enable_thinking`."""
 
 
 Prompt = str | Sequence[int] | Chat

@@ -46,7 +46,7 @@ spec:
             - --
             - --exit-timeout-secs=30
           envFrom:
-            # It may hold BULKHEAD_ADMIN_KEY, BULKHEAD_API_KEY and HF_TOKEN.
+            # It may hold BULKHEAD_ADMIN_KEY and HF_TOKEN. Inference on these ports takes no key.
             - secretRef: { name: bulkhead, optional: true }
           ports:
             - { name: http, containerPort: 8000 }

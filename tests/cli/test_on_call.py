@@ -255,6 +255,7 @@ def test_probe_fails_once_a_stub_is_dead_and_once_a_model_has_unloaded_itself(tr
     wait_until_gone([stub])
     status, _, err = run("probe", "llm")
     assert status == 1 and "stub of model llm has died" in err and triton.is_ready()
+    assert status_row(run("status")[1], "llm")["state"] == "stub dead"
 
     assert run("probe", "llm_0")[0] == 0
     os.kill(triton.rank_pids(model="llm_0")[0], signal.SIGKILL)

@@ -18,6 +18,7 @@ WRONG = [
     ("completions", {"temprature": 1}, "the nearest known one is 'temperature'"),
     ("completions", {"suffix": "end"}, "suffix is not supported"),
     ("completions", {"best_of": 3}, "best_of"),
+    ("completions", {"guided_choice": ["a"]}, "structured_outputs"),
     ("completions", {"prompt": None}, "prompt must be"),
     ("completions", {"prompt": ["fine", [99_999]]}, "outside the vocabulary"),
     ("completions", {"prompt": ["a"] * 257}, "the limit is 256"),

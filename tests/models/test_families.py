@@ -156,6 +156,15 @@ def test_the_longest_sequence_follows_scaling_and_window(config_of, name, change
     assert config_of(name, settings, **changes).facts().max_model_len == length
 
 
+def test_yarns_attn_factor_multiplies_the_usual_gain(config_of):
+    def gain(**more):
+        scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, **more}
+        model = config_of("llama", rope_parameters=ABSENT, rope_scaling=scaling)
+        return model.layers[0].rope.table(1)[0, 0].item()
+
+    assert (gain(), gain(attn_factor=0.5)) == pytest.approx((1.1386, 0.5693), abs=1e-4)
+
+
 def test_gemma_keeps_out_of_float16_unless_told(config_of):
     assert config_of("gemma2", dtype="float16").dtype == "bfloat16"
     assert "overflow float16" in config_of("gemma2", {"dtype": "float16"}).notes[0]

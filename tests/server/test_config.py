@@ -29,7 +29,10 @@ def test_gpu_device_ids_name_one_gpu_for_each_rank(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     config.place(TWO, gpu_ids("2, 5"), "MODEL", 0)
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "2,5"
-    for text in ("2", "2,2", "1,-1", "a,b"):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,6,7")
+    config.place(TWO, gpu_ids("2,0"), "MODEL", 0)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "7,4"
+    for text in ("0,2", "2", "2,2", "1,-1", "a,b"):
         with pytest.raises(InvalidArgument, match="GPU_DEVICE_IDS"):
             config.place(TWO, gpu_ids(text), "MODEL", 0)
 

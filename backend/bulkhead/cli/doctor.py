@@ -10,8 +10,10 @@ from bulkhead.cli.screen import show, table
 def main(arguments: list[str]) -> int:
     parser = Parser("doctor", epilog="Give it the host and the ports that you will give to serve.")
     add_address(parser, *PORTS)
+    parser.add_argument("--openai-port", metavar="PORT", help="default: none")
     options = parser.parse(arguments)
-    ports = checks.check_ports(host(options), {name: port(options, name) for name in PORTS})
+    names = [*PORTS, *["openai"] * bool(options.openai_port)]
+    ports = checks.check_ports(host(options), {name: port(options, name) for name in names})
     sight = look_at_gpus()
     findings = [
         *checks.check_server(),

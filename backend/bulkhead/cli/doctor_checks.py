@@ -103,6 +103,9 @@ def check_memory() -> Finding:
 def check_ports(host: str, ports: dict[str, int]) -> list[Finding]:
     findings = []
     for name, port in ports.items():
+        if (first := next(other for other in ports if ports[other] == port)) != name:
+            findings.append(Finding(f"{name} port", f"{port} is the {first} port too", "give each its own"))
+            continue
         try:
             claim_ports(host, {name: port})
         except BulkheadError as error:

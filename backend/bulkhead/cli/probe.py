@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> None:
     )
     if not models:
         raise Unavailable("the server has loaded no Bulkhead model")
-    stubs = _stubs(port(options, "metrics"))
+    stubs = working_stubs(port(options, "metrics"))
     for model in models:
         states = [
             labels["state"]
@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> None:
         if not states:
             raise Unavailable(f"model {model} is not loaded; if it was, bulkhead incidents tells why")
         # Each version and each instance of a model has a state and a stub.
-        if sum(_serves(stub, model) for stub in stubs) < len(states):
+        if sum(serves(stub, model) for stub in stubs) < len(states):
             raise Unavailable(f"the stub of model {model} has died or is stopped; restart the server")
         if ill := next((state for state in states if state not in _ALIVE), None):
             raise Unavailable(f"model {model} is in the state {ill}; bulkhead incidents may tell why")
@@ -55,7 +55,10 @@ def _fetch(where: str) -> str:
     try:
         with contextlib.closing(http.client.HTTPConnection(where, timeout=_TIMEOUT_S)) as connection:
             connection.request("GET", "/metrics")
-            return connection.getresponse().read().decode(errors="replace")
+            response = connection.getresponse()
+            if response.status != 200:
+                raise ValueError(f"status {response.status}; check --metrics-port")
+            return response.read().decode(errors="replace")
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise Unavailable(f"cannot read the metrics at {where}: {error}") from None
 
@@ -67,7 +70,7 @@ def _series(page: str, name: str) -> list[tuple[dict[str, str], str]]:
     ]
 
 
-def _stubs(metrics_port: int) -> list[list[str]]:
+def working_stubs(metrics_port: int) -> list[list[str]]:
     """The command lines of the working stubs of the server that listens there."""
     stubs = []
     for child in _server(metrics_port).children():
@@ -90,7 +93,7 @@ def _server(metrics_port: int) -> psutil.Process:
     )
 
 
-def _serves(stub: list[str], model: str) -> bool:
+def serves(stub: list[str], model: str) -> bool:
     """By the path of its model.py; or, since a cloud repository's is a temporary one, by its instance."""
     return any(PurePath(word).parent.parent.name == model for word in stub[1:2]) or any(
         re.fullmatch(rf"{re.escape(model)}_\d+_\d+", word) for word in stub

@@ -1,11 +1,13 @@
 """`bulkhead status`: a server's models at a glance, from its metrics page."""
 
+import contextlib
 import sys
 import time
 from typing import NamedTuple
 
 from bulkhead.cli.addresses import add_address, address
 from bulkhead.cli.arguments import Parser
+from bulkhead.cli.probe import serves, working_stubs
 from bulkhead.cli.screen import one_line, show, table
 from bulkhead.client import Metrics, fetch_metrics
 from bulkhead.errors import Unavailable
@@ -18,6 +20,8 @@ _HEADINGS = ("model", "state", "ranks", "standbys", "running", "waiting", "KV us
 class Reading(NamedTuple):
     page: Metrics
     time: float
+    stubs: list[list[str]] | None = None
+    """Known only beside the server. A dead stub leaves its metrics as they were."""
 
 
 def main(arguments: list[str]) -> None:
@@ -46,11 +50,16 @@ def main(arguments: list[str]) -> None:
 
 def _read(where: str) -> Reading:
     try:
-        return Reading(fetch_metrics(where), time.monotonic())
+        page, now = fetch_metrics(where), time.monotonic()
     except Unavailable as error:
         raise Unavailable(
             f"{error.reason}; start bulkhead serve, or check --host and --metrics-port"
         ) from None
+    host, _, port = where.rpartition(":")
+    if host in ("127.0.0.1", "localhost", "[::1]"):
+        with contextlib.suppress(Unavailable):
+            return Reading(page, now, working_stubs(int(port)))
+    return Reading(page, now)
 
 
 def describe(before: Reading | None, now: Reading) -> str:
@@ -66,6 +75,8 @@ def _row(model: str, before: Reading | None, now: Reading) -> tuple[str, ...]:
     states = {labels.get("state", "") for labels, on in page.series("bulkhead_state", model=model) if on}
     if not states:
         return model, "unloaded", *"------", _restarts(page, model)
+    if now.stubs is not None and not any(serves(stub, model) for stub in now.stubs):
+        return model, "stub dead", *"------", _restarts(page, model)
     usages = [usage for _, usage in page.series("bulkhead_kv_cache_usage", model=model)]
     speed = "-"
     if before:

@@ -60,7 +60,7 @@ class Request:
         elif isinstance(prompt, str):
             add_text("text_input", prompt)
         elif isinstance(prompt, Chat):
-            add_text("messages", json.dumps({"messages": prompt.messages, "tools": prompt.tools}))
+            add_text("messages", json.dumps(vars(prompt)))
         else:
             try:
                 add("prompt_token_ids", "INT32", len(prompt), struct.pack(f"<{len(prompt)}i", *prompt))

@@ -16,7 +16,7 @@ from bulkhead.gateway.tools.styles import style_for
 from bulkhead.prompts import Chat
 
 KEYS = {*fields.GENERATION_KEYS, "messages", "max_completion_tokens", "logprobs", "top_logprobs"}
-KEYS |= {"tools", "tool_choice", "parallel_tool_calls"}
+KEYS |= {"tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"}
 
 _role = values.one_of("system", "user", "assistant", "tool", developer="system", ipython="tool")
 
@@ -53,7 +53,8 @@ async def chat(client: AsyncClient, catalog: Catalog, target: Target, body: Body
         ]
 
     stream = fields.flag(body, "stream")
-    request = Request(Chat(messages, tools), sampling, stream, ["logprobs"] * (top is not None), target.model)
+    chat = Chat(messages, tools, body.get("chat_template_kwargs"))
+    request = Request(chat, sampling, stream, ["logprobs"] * (top is not None), target.model)
     kind = "chat.completion.chunk" if stream else "chat.completion"
     return await reply(client, Job(target.id, "chatcmpl", kind, [request], choices), body)
 

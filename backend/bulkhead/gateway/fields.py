@@ -48,6 +48,10 @@ def read_body(data: bytes, known: Collection[str]) -> Body:
         if key in _UNSUPPORTED:
             if value not in _UNSUPPORTED[key]:
                 raise Refusal(400, "unsupported", f"{key} is not supported; remove it", key)
+        elif key.startswith("guided_"):
+            raise Refusal(
+                400, "unsupported", f"{values.show(key)} is not supported; use structured_outputs", key[:60]
+            )
         elif key not in known and key not in _WITHOUT_EFFECT and key != "model":
             reason = values.unknown("parameter", key, ["model", *known]).reason
             raise Refusal(400, "unknown_parameter", reason, key[:60])
@@ -87,6 +91,11 @@ def read_sampling(body: Body, target: Target) -> Body:
     sampling = {key: value for key, value in body.items() if key in _SAMPLING}
     if sampling.get("stop") == "":
         del sampling["stop"]
+    # OpenAI takes both: the first means the best token alone, and the second is its default.
+    if sampling.get("top_p") == 0:
+        sampling["top_p"] = 1e-9
+    if sampling.get("best_of") == 1:
+        del sampling["best_of"]
     if target.adapter is not None:
         sampling["lora_name"] = target.adapter
     return sampling

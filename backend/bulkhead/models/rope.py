@@ -93,6 +93,7 @@ def _yarn(scaling: Config, base: _Unscaled) -> Rope:
     kept = 1 - (torch.arange(pairs) - low) / (high - low or 0.001)
     over, under = scaling.limit("mscale"), scaling.limit("mscale_all_dim")
     usual = gain(over) / gain(under) if over and under else gain(1)
+    usual *= scaling.number("attn_factor", 1)
     scaling.get("finetuned")
     reach = max(base.length, base.original * factor)
     return _rope(_blend(base, factor, kept), reach, scaling.number("attention_factor", usual))

@@ -81,6 +81,15 @@ def place(settings: Settings, config: Mapping[str, Any], kind: str, device_id: i
                 f"GPU_DEVICE_IDS in config.pbtxt must list {ranks} different GPU numbers, one for each rank, "
                 f"not {show(listed)}"
             )
+        # The numbers count among the GPUs that the server was given.
+        if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+            given = [part.strip() for part in visible.split(",")]
+            if max(map(int, ids)) >= len(given):
+                raise InvalidArgument(
+                    f"GPU_DEVICE_IDS is {show(listed)}, and CUDA_VISIBLE_DEVICES gives the server {len(given)} "
+                    "GPUs; count them from 0"
+                )
+            ids = [given[int(number)] for number in ids]
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(ids)
     return settings
 

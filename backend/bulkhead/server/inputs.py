@@ -112,13 +112,14 @@ def _read_text(data: bytes) -> str:
 
 def _read_chat(data: bytes) -> Chat:
     chat = limits.parse_json(data, "messages")
-    fields = _fields("messages", chat, "messages", "tools") if isinstance(chat, dict) else {"messages": chat}
+    known = ("messages", "tools", "chat_template_kwargs")
+    fields = _fields("messages", chat, *known) if isinstance(chat, dict) else {"messages": chat}
     messages, tools = fields.get("messages"), fields.get("tools")
     if not isinstance(messages, list):
         raise values.wrong("messages", "a JSON list of chat messages", messages)
     if not isinstance(tools, list | None):
         raise values.wrong("tools", "a JSON list", tools)
-    return Chat(messages, tools)
+    return Chat(messages, tools, fields.get("chat_template_kwargs"))
 
 
 def _read_params(arrays: dict[str, Any], request: Any) -> SamplingParams:

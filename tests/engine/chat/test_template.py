@@ -97,7 +97,7 @@ def test_bad_messages_are_refused_with_their_cause(render, tmp_path):
         (([{"role": "user", "content": "\udc80"}],), "surrogate"),
         (([{"role": "user", "content": "a", "name": object()}],), "not JSON"),
         (([{"role": "robot", "content": "a"}],), "refuses these messages: No robots"),
-        ((conversation("{broken"),), "arguments.*not valid JSON"),
+        ((HELLO, None, {"messages": []}), "cannot set messages"),
         ((HELLO * (limits.MAX_MESSAGES + 1),), "limit"),
         ((HELLO, ["tool"]), "tools must be"),
     ]:
@@ -120,3 +120,10 @@ def test_a_faulty_template_fails_its_request_alone(render, tmp_path, template, c
     with pytest.raises(InvalidArgument, match=f"the chat template .*{cause}"):
         render(write_byte_level(tmp_path, chat_template=template), HELLO)
     assert render(write_byte_level(tmp_path, chat_template="fine"), HELLO) == "fine"
+
+
+def test_variables_reach_the_template_and_a_call_that_was_cut_short_stays_text(render, tmp_path):
+    write_byte_level(tmp_path)
+    template = "{{ enable_thinking }} {{ messages[2].tool_calls[0].function.arguments }}"
+    (tmp_path / "chat_template.jinja").write_text(template)
+    assert render(tmp_path, conversation('{"a": '), None, {"enable_thinking": False}) == 'False {"a": '

@@ -6,6 +6,7 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.checkpoints import EOS
 from tests.gateway.rig import HELLO
@@ -28,7 +29,7 @@ def saying(text):
 def both_ways(client, **ask):
     """The content, the calls and the finish reason, which must not depend on streaming."""
     ask = {"messages": HELLO, "seed": 1, "max_tokens": 400} | ask
-    state = openai.lib.streaming.chat.ChatCompletionStreamState()
+    state = ChatCompletionStreamState()
     for chunk in client.chat.completions.create(**ask, stream=True):
         state.handle_chunk(chunk)
     found = []

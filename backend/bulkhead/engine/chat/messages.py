@@ -1,5 +1,6 @@
 """A client's messages and tools, checked and put in the form that templates expect."""
 
+import contextlib
 import json
 from typing import Any
 
@@ -7,6 +8,8 @@ from bulkhead import limits
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.prompts import Chat
 from bulkhead.values import show, wrong
+
+_SET_HERE = {"messages", "tools", "documents", "add_generation_prompt"}
 
 
 def serialize(chat: Chat) -> str:
@@ -22,10 +25,15 @@ def serialize(chat: Chat) -> str:
         isinstance(tools, list | tuple) and all(isinstance(t, dict) for t in tools)
     ):
         raise wrong("tools", "a list of objects", tools)
-    limits.check_nesting([*chat.messages, *(tools or ())], "the chat")
+    variables = chat.chat_template_kwargs or {}
+    if not isinstance(variables, dict):
+        raise wrong("chat_template_kwargs", "an object", variables)
+    for name in variables.keys() & _SET_HERE:
+        raise InvalidArgument(f"chat_template_kwargs cannot set {name}; remove it")
+    limits.check_nesting([*chat.messages, *(tools or ()), variables], "the chat")
     messages = [_message(f"messages[{at}]", message) for at, message in enumerate(chat.messages)]
     try:
-        text = json.dumps({"messages": messages, "tools": tools or None}, ensure_ascii=False)
+        text = json.dumps({**variables, "messages": messages, "tools": tools or None}, ensure_ascii=False)
     except (TypeError, ValueError) as error:
         raise InvalidArgument(f"the chat is not JSON: {str(error)[:200]}") from None
     limits.utf8_size(text, "the chat", limits.MAX_PROMPT_BYTES)
@@ -66,6 +74,7 @@ def _call(key: str, call: object) -> dict[str, Any]:
         raise wrong(f"each entry of {key}", "an object", call)
     function = call.get("function")
     if isinstance(function, dict) and isinstance(text := function.get("arguments"), str):
-        arguments = limits.parse_json(text.strip() or "{}", f"the text of the arguments in {key}")
-        return call | {"function": function | {"arguments": arguments}}
+        # A call that was cut short is no JSON, and stays text, so that the model can be asked to try again.
+        with contextlib.suppress(InvalidArgument):
+            return call | {"function": function | {"arguments": limits.parse_json(text.strip() or "{}", key)}}
     return call

@@ -1,9 +1,10 @@
 """Tools, calls and results as plain messages, for a chat template that would leave them out."""
 
+import contextlib
 import json
 
 from bulkhead import limits, values
-from bulkhead.errors import Unsupported
+from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.gateway.fields import Body
 from bulkhead.gateway.tools.styles import HERMES
 
@@ -62,6 +63,8 @@ def _call(key: str, call: object) -> str:
         raise values.wrong(f"each entry of {key}", "an object with a function", call)
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        arguments = limits.parse_json(arguments, f"the text of the arguments in {key}")
+        # A call that was cut short stays text.
+        with contextlib.suppress(InvalidArgument):
+            arguments = limits.parse_json(arguments, key)
     text = json.dumps({"name": function.get("name"), "arguments": arguments}, ensure_ascii=False)
     return f"{HERMES.opener}\n{text}\n{HERMES.closer}"

@@ -167,7 +167,8 @@ class CallReader:
 
     def _begin(self, name: str, arguments: str) -> None:
         self._hand_over_arguments()
-        call = {"index": self._count, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
+        # Mistral's templates take only ids of nine letters and digits.
+        call = {"index": self._count, "id": secrets.token_hex(5)[:9], "type": "function"}
         self._deltas.append(call | {"function": {"name": name, "arguments": ""}})
         self._count += 1
         self._held, self._arguments, self._after_call = [], [arguments], True
