@@ -13,10 +13,11 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import urlencode
 
+import psutil
 import pytest
 import yaml
 
@@ -228,8 +229,7 @@ def test_probe_starts_without_the_heavy_libraries():
 
 
 def test_probe_passes_throughout_a_swap(triton, run):
-    # Frozen standbys hold the swap open, so that the probe is sure to meet it.
-    (active,), (standby,) = triton.rank_pids(), triton.rank_pids("standby")
+    (active,) = triton.rank_pids()
     seen = set()
 
     def probe():
@@ -237,11 +237,9 @@ def test_probe_passes_throughout_a_swap(triton, run):
         assert status == 0, err
         seen.add(out)
 
-    os.kill(standby, signal.SIGSTOP)
-    os.kill(active, signal.SIGKILL)
+    # With the nursery gone too, the swap lasts for an import of torch, and the probe is sure to meet it.
+    psutil.Process(active).parent().kill()
     wait_until(lambda: probe() or "llm is recovering\n" in seen, what="a probe in mid-swap")
-    with suppress(ProcessLookupError):
-        os.kill(standby, signal.SIGCONT)
     wait_until(lambda: probe() or triton.metrics().rank_pids("llm") not in ([], [active]))
     wait_until(lambda: run("probe")[:2] == (0, "llm is ready\nllm_0 is ready\n"))
     assert "1 crash" in status_row(run("status")[1], "llm")["restarts"]

@@ -86,8 +86,8 @@ def place(settings: Settings, config: Mapping[str, Any], kind: str, device_id: i
             given = [part.strip() for part in visible.split(",")]
             if max(map(int, ids)) >= len(given):
                 raise InvalidArgument(
-                    f"GPU_DEVICE_IDS is {show(listed)}, and CUDA_VISIBLE_DEVICES gives the server {len(given)} "
-                    "GPUs; count them from 0"
+                    f"GPU_DEVICE_IDS is {show(listed)}, and CUDA_VISIBLE_DEVICES gives the server "
+                    f"{len(given)} GPUs; count them from 0"
                 )
             ids = [given[int(number)] for number in ids]
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(ids)

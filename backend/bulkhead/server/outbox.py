@@ -17,7 +17,7 @@ from bulkhead.outputs import RequestOutput
 log = logging.getLogger("bulkhead")
 
 LONGEST_HOLD_S = 0.25
-SWEEP_S = 0.25
+SWEEP_S = 0.5
 QUESTIONS_PER_SWEEP = 64
 """For the streams that are running or about to, and as many again for all the others."""
 _QUESTIONS_PER_HIT = 4

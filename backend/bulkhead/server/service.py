@@ -27,7 +27,7 @@ _TICK_S = 0.2
 _FLUSH_S = 5.0
 _FIRST_RETRY_S = 10.0
 _LONGEST_RETRY_S = 600.0
-_SENDS_PER_S = 2000
+_SENDS_PER_S = 1000
 _SENDS_PER_CORE_S = 30
 """On the CPU every send, and the client's reading of it, stalls the kernels' threads."""
 
