@@ -6,12 +6,11 @@ The exit status is 1 if a target is missed.
 """
 
 import argparse
-import asyncio
 import random
 import signal
 import sys
+import threading
 import time
-from contextlib import AsyncExitStack
 from pathlib import Path
 
 from rig.prompts import jobs_for
@@ -19,80 +18,51 @@ from rig.rows import Load
 from rig.sides import Ours, paced
 from rig.verdict import HEADER, Goal, Result, alternate
 
-from bulkhead import Engine, SamplingParams
-from bulkhead.bench.target import Job, Pieces
+from bulkhead import Engine, RequestOutput, SamplingParams
 from bulkhead.cli.terminal import say
-from bulkhead.client import Metrics
 from bulkhead.errors import BulkheadError, DeadlineExceeded, Unavailable
 
 _RUNNING, _FEW = 32, 100
-_TIMEOUT_S, _WINDOW_S = 120.0, 3.0
-_WAITING = "bulkhead_requests_waiting"
-_SECONDS, _ENDED = "vllm:time_per_output_token_seconds_sum", "vllm:time_per_output_token_seconds_count"
+_WINDOW_S = 1.0
 _BATCH = 10_000
 
 
 def pending(options: argparse.Namespace) -> Result:
-    """Two servers with ranks that answer at once, each with its queue kept full, take turns."""
+    """The bare engine, with a rank that answers at once. Each request that ends is replaced."""
     counts = (options.pending, _FEW)
-    settings = {"model": options.model, **paced("Instant"), "standby": False, "max_num_seqs": _RUNNING}
-    sides = [Ours(settings | {"max_queued_requests": 2 * max(counts) + _RUNNING}) for _ in counts]
-    jobs = jobs_for(Load(1, 1000, 32, 256), options.model, "pending")
+    settings = {**paced("Instant"), "standby": False, "max_num_seqs": _RUNNING}
+    prompts = [job.prompt for job in jobs_for(Load(1, 1000, 32), options.model, "pending")]
     step_us: tuple[list[float], list[float]] = [], []
-
-    async def run() -> None:
-        async with AsyncExitStack() as stack:
-            for side, count in zip(sides, counts, strict=True):
-                stack.callback(side.stop)
-                with side.turn():
-                    await stack.enter_async_context(side.target.connect())
-                    tasks = [asyncio.create_task(_keep_asking(side, jobs)) for _ in range(count + _RUNNING)]
-                    stack.push_async_callback(_cancel, tasks)
-                    await _await(side, _WAITING, 0.95 * count)
-            for _, index in alternate((0, 1), options.rounds):
-                with sides[index].turn():
-                    step_us[index].append(1e6 * await _step_s(sides[index], counts[index]))
-                say(f"{counts[index]:,} pending: {step_us[index][-1]:,.0f} us a step")
-
-    asyncio.run(run())
-    return Result(
-        f"Time per step, {counts[0]:,} pending against {_FEW}", "us", Goal("at most", 1.2), *step_us
-    )
+    with Engine(options.model, max_queued_requests=2 * max(counts) + _RUNNING, **settings) as engine:
+        for _, index in alternate((0, 1), options.rounds):
+            step_us[index].append(1e6 * _step_s(engine, prompts, counts[index]))
+            say(f"{counts[index]:,} pending: {step_us[index][-1]:,.0f} us a step")
+    title = f"Time per step, {counts[0]:,} pending against {_FEW}"
+    return Result(title, "us", Goal("at most", 1.2), *step_us)
 
 
-async def _keep_asking(side: Ours, jobs: list[Job]) -> None:
-    while True:
-        pieces: Pieces = []
-        await side.target.send(side.target.encode(random.choice(jobs)), pieces)
-        side.target.decode(pieces)
+def _step_s(engine: Engine, prompts: list[list[int]], count: int) -> float:
+    params, ids, over = SamplingParams(max_tokens=256, ignore_eos=True), [], threading.Event()
 
+    def replace(item: RequestOutput | BulkheadError | None = None) -> None:
+        if not over.is_set() and (not isinstance(item, RequestOutput) or item.finished):
+            ids.append(engine.submit(random.choice(prompts), params, replace))
 
-async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        task.cancel()
-    for outcome in await asyncio.gather(*tasks, return_exceptions=True):
-        if isinstance(outcome, Exception):
-            raise outcome
-
-
-async def _await(side: Ours, name: str, least: float) -> Metrics:
-    deadline = time.monotonic() + _TIMEOUT_S
-    while (page := side.metrics()).total(name) < least:
+    for _ in range(count + _RUNNING):
+        replace()
+    time.sleep(_WINDOW_S)
+    steps, started = engine.stats().steps, time.perf_counter()
+    time.sleep(2 * _WINDOW_S)
+    seconds = (time.perf_counter() - started) / (engine.stats().steps - steps)
+    over.set()
+    deadline = time.monotonic() + 60
+    while (stats := engine.stats()).running + stats.waiting:
         if time.monotonic() > deadline:
-            raise DeadlineExceeded(f"{name} did not reach {least:,.0f} in {_TIMEOUT_S:g} s")
-        await asyncio.sleep(0.25)
-    return page
-
-
-async def _step_s(side: Ours, count: int) -> float:
-    """A running request gets a token in each step, so its time per token is the step's."""
-    page = await _await(side, _WAITING, 0.95 * count)
-    # Requests that were running while the server was frozen must not count.
-    before = await _await(side, _ENDED, page.total(_ENDED) + 3 * _RUNNING)
-    await asyncio.sleep(_WINDOW_S)
-    after = await _await(side, _ENDED, before.total(_ENDED) + _RUNNING)
-    seconds, ended = (after.total(name) - before.total(name) for name in (_SECONDS, _ENDED))
-    return seconds / ended
+            raise DeadlineExceeded("the queue did not empty")
+        while ids:
+            engine.abort(ids.pop())
+        time.sleep(0.05)
+    return seconds
 
 
 def memory(options: argparse.Namespace) -> Result:

@@ -1,9 +1,13 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 
 from bulkhead.errors import InvalidArgument
+from bulkhead.models import families
 from bulkhead.models.parallel import Share
+from bulkhead.models.stages import layers_of
+from bulkhead.settings import Settings
 
 
 def test_shares_cover_a_size_once_and_none_is_empty():
@@ -28,3 +32,17 @@ def test_more_ranks_than_heads_are_refused(config_of):
     config_of("llama").check_ranks(6)
     with pytest.raises(InvalidArgument, match=r"tensor_parallel_size is 7.*6 attention heads.*at most 6"):
         config_of("llama").check_ranks(7)
+
+
+@pytest.mark.parametrize(
+    ("vocab_size", "stages", "counts"),
+    [(10, 2, [4, 3]), (10, 3, [2, 3, 2]), (2000, 2, [5, 2]), (10**6, 7, [1] * 7)],
+)
+def test_stages_cover_the_layers_and_the_last_has_fewer_for_its_head(tiny_llama, vocab_size, stages, counts):
+    model = families.describe(tiny_llama, Settings(model=str(tiny_llama)))
+    model = replace(model, layers=model.layers[:1] * 7, vocab_size=vocab_size)
+    shares = [layers_of(model, stage, stages) for stage in range(stages)]
+    assert [layer for share in shares for layer in share] == list(range(7))
+    assert list(map(len, shares)) == counts
+    with pytest.raises(InvalidArgument, match="only 7 layers"):
+        layers_of(model, 0, 8)

@@ -71,7 +71,7 @@ class Reporter:
         self._gauges.show(_gauges(stats))
 
     def observe(self, records: Iterable[RequestRecord]) -> None:
-        for record in records:
+        for count, record in enumerate(records, 1):
             for histogram, seconds in (
                 (self._queue, record.queue_s),
                 (self._first_token, record.first_token_s),
@@ -84,8 +84,10 @@ class Reporter:
                 self._prompt.observe(record.prompt_tokens)
                 self._generated.observe(record.generated_tokens)
                 self._samples.observe(record.n)
-            # Triton keeps the GIL during these calls, and the engine's loop may be waiting for it.
-            time.sleep(0)
+            # Triton keeps the GIL during these calls, and the engine's loop may be waiting for it. Getting
+            # it back takes long, so giving it up for every record would fall behind a busy engine.
+            if count % 32 == 0:
+                time.sleep(0)
 
     def start_over(self) -> None:
         """A new engine counts from zero."""
