@@ -111,7 +111,12 @@ class Soak:
         # The first is Triton itself, whose descriptors include the connections of this script.
         processes = self.server.processes()
         blocks = page.total("bulkhead_kv_cache_blocks") * (1 - page.total("bulkhead_kv_cache_usage"))
-        descriptors = sum(process.num_fds() for process in processes[1:])
+        # The stub has a file open for a moment several times a second, which is no leak.
+        counts = []
+        for _ in range(20):
+            counts.append(sum(process.num_fds() for process in processes[1:]))
+            time.sleep(0.03)
+        descriptors = min(counts)
         return {"processes": len(processes), "descriptors": descriptors, "free blocks": round(blocks)}
 
 

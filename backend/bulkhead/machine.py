@@ -1,5 +1,6 @@
-"""How much memory this process may still take."""
+"""How much memory this process may still take, and giving back what it no longer uses."""
 
+import ctypes
 from pathlib import Path
 
 import psutil
@@ -35,6 +36,12 @@ def available_memory(cgroups: Path = _CGROUPS, membership: Path = Path("/proc/se
             own = Path(path.lstrip("/"))
             amounts += [_left_in(cgroups / controller / group, controller) for group in (own, *own.parents)]
     return max(0, min(amount for amount in amounts if amount is not None))
+
+
+def return_free_memory() -> None:
+    """glibc keeps freed pages that lie between live ones, so a process stays at its busiest size."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def show_bytes(amount: int) -> str:

@@ -119,7 +119,9 @@ def _read_chat(data: bytes) -> Chat:
         raise values.wrong("messages", "a JSON list of chat messages", messages)
     if not isinstance(tools, list | None):
         raise values.wrong("tools", "a JSON list", tools)
-    return Chat(messages, tools, fields.get("chat_template_kwargs"))
+    if not isinstance(variables := fields.get("chat_template_kwargs"), dict | None):
+        raise values.wrong("chat_template_kwargs", "a JSON object", variables)
+    return Chat(messages, tools, variables)
 
 
 def _read_params(arrays: dict[str, Any], request: Any) -> SamplingParams:

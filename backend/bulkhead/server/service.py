@@ -1,6 +1,7 @@
 """One loaded model: its engine, and what happens when that fails or the server stops."""
 
 import logging
+import math
 import os
 import threading
 import time
@@ -11,6 +12,7 @@ import triton_python_backend_utils as pb_utils
 
 from bulkhead.engine.engine import Engine
 from bulkhead.errors import BulkheadError, Unavailable, error_for
+from bulkhead.machine import return_free_memory
 from bulkhead.server import control, responses
 from bulkhead.server.adapters import AdapterList
 from bulkhead.server.inputs import Describe, Embedding, read_request
@@ -24,6 +26,7 @@ from bulkhead.settings import Settings
 log = logging.getLogger("bulkhead")
 
 _TICK_S = 0.2
+_TRIM_S = 5.0
 _FLUSH_S = 5.0
 _FIRST_RETRY_S = 10.0
 _LONGEST_RETRY_S = 600.0
@@ -137,8 +140,11 @@ class Service:
         self._failure = error
 
     def _keep_house(self) -> None:
-        last_fault = ""
+        last_fault, trimmed = "", -math.inf
         while True:
+            if time.monotonic() - trimmed > _TRIM_S:
+                return_free_memory()
+                trimmed = time.monotonic()
             closing = self._closing.wait(_TICK_S)
             try:
                 self._report()
