@@ -27,20 +27,26 @@ GREEDY = {"temperature": 0, "max_tokens": 16, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def real():
+def real(tiny_llama):
     usual = {"dtype": "float32", "standby": False, "max_model_len": 256, "num_kv_blocks": 128}
-    with Triton(
-        {name: {"model": model, **usual} for name, model in MODELS.items()}, ready_timeout_s=280
-    ) as triton:
+    models = {name: {"model": model, **usual} for name, model in MODELS.items()}
+    models |= {f"{name}-split": settings | {"tensor_parallel_size": 2} for name, settings in models.items()}
+    models["small"] = {"model": tiny_llama, "tensor_parallel_size": 3, **usual}
+    with Triton(models, ready_timeout_s=280) as triton:
         yield triton
 
 
+def stream_all(real, name):
+    return [call.result() for call in [real.submit(prompt, model=name, **GREEDY) for prompt in PROMPTS]]
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_eight_greedy_streams_equal_transformers(real, name):
+def test_eight_greedy_streams_equal_transformers_on_one_rank_and_two(real, name):
     tokenizer = AutoTokenizer.from_pretrained(MODELS[name])
-    answers = [call.result() for call in [real.submit(prompt, model=name, **GREEDY) for prompt in PROMPTS]]
+    answers = stream_all(real, name)
     expected = reference_greedy(MODELS[name], [tokenizer.encode(prompt) for prompt in PROMPTS], 16)
     assert [answer.token_ids for answer in answers] == expected
+    assert [answer.token_ids for answer in stream_all(real, f"{name}-split")] == expected
     texts = [tokenizer.decode(ids, skip_special_tokens=True) for ids in expected]
     assert [answer.text for answer in answers] == texts
 
@@ -49,6 +55,14 @@ def test_eight_greedy_streams_equal_transformers(real, name):
     assert whole["text_output"] == PROMPTS[0] + texts[0]
     events = real.http("POST", f"/v2/models/{name}/generate_stream", body | {"stream": True})[1].split("\n\n")
     assert "".join(json.loads(event[5:])["text_output"] for event in events if event) == texts[0]
+
+
+def test_three_ranks_equal_transformers(real, tiny_llama):
+    prompts = AutoTokenizer.from_pretrained(tiny_llama)(PROMPTS).input_ids
+    assert len(real.rank_pids(model="small")) == 3
+    assert [answer.token_ids for answer in stream_all(real, "small")] == reference_greedy(
+        tiny_llama, prompts, 16
+    )
 
 
 def test_the_example_streams_an_answer(real):
