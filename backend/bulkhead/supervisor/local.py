@@ -45,9 +45,10 @@ class LocalRank(RankProcess):
             board, self._stacks = os.memfd_create("bulkhead-board"), os.memfd_create("bulkhead-stacks")
             theirs.callback(os.close, board)
             ours.callback(os.close, self._stacks)
-            self._board: Board | None = Board(board)
             files = Descriptors(told, commands, lifeline, board, self._stacks, witness)
             self._child = await nursery.fork(self._birth, files, news)
+            # Only now: a mapping holds a descriptor, which a cancelled start would leave to the collector.
+            self._board: Board | None = Board(board)
             self._resources = ours.pop_all()
         self.pid = self._child.pid
 
