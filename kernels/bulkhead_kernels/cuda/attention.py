@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bulkhead_kernels.cuda.chip import Chip, cdiv, follow, padded
+from bulkhead_kernels.cuda.chip import Chip, cdiv, follow, only_if, padded
 from bulkhead_kernels.operands import Batch, KVCache
 
 _MOST_SPLITS = 64
@@ -138,7 +138,7 @@ def _attend(
     else:
         # A partial is a mean and then its log mass, which is -inf where the split saw nothing.
         partial = partials + (((origin + token) * (group * kv_heads) + head) * splits + split) * (across + 4)
-        tl.store(partial[:, None] + dims, total, live & (low < high))
+        tl.store(partial[:, None] + dims, total, only_if(low < high, live))
         tl.store(partial + across, peak + tl.log2(mass), token < length)
 
 

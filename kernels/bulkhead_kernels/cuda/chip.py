@@ -35,6 +35,16 @@ def follow():
     tl.extra.cuda.gdc_launch_dependents()
 
 
+@triton.jit
+def only_if(condition, mask):
+    """`mask & condition`, for a scalar condition.
+
+    The interpreter spreads a scalar comparison over a tile in the type of what was compared, so `&`
+    would give a mask of integers, which its loads and stores refuse in 3.9.
+    """
+    return tl.where(condition, mask, False)
+
+
 @dataclass(frozen=True)
 class Chip:
     capability: int

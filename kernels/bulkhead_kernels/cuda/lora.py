@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bulkhead_kernels.cuda.chip import Chip, cdiv, follow
+from bulkhead_kernels.cuda.chip import Chip, cdiv, follow, only_if
 
 _MOST_SPLITS = 8
 _NONE = tl.constexpr(0x7FFFFFFF)
@@ -72,12 +72,12 @@ def _expand(
             parts = hidden + rows[:, None] * splits * width + k[None, :]
             a = tl.full((height, depth), 0.0, tl.float32)
             for split in tl.static_range(most):
-                a += tl.load(parts + split * width, mine & (split < splits), 0.0)
+                a += tl.load(parts + split * width, only_if(split < splits, mine), 0.0)
             weights = up + slot.to(tl.int64) * slot_stride + k[:, None] * rank_stride + columns
             b = tl.load(weights, (k < rank)[:, None] & (columns < outputs), 0.0)
             total = tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
         target = out + rows[:, None] * out_stride + columns
-        live = mine & (columns < outputs) & (rank > 0)
+        live = only_if(rank > 0, mine & (columns < outputs))
         tl.store(target, tl.load(target, live) + total, live)
         slot = tl.min(tl.where(wanted > slot, wanted, _NONE))
 

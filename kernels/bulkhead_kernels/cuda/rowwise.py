@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from bulkhead_kernels.cuda.chip import Chip, cdiv, follow, padded
+from bulkhead_kernels.cuda.chip import Chip, cdiv, follow, only_if, padded
 from bulkhead_kernels.operands import Activation, Norm
 
 
@@ -136,7 +136,7 @@ def _sum_parts(
     rows, columns, live = cells(tokens, width, down, across)
     total = tl.full((down, across), 0.0, tl.float32)
     for part in tl.static_range(most):
-        total += tl.load(parts + (rows * count + part) * width + columns, live & (part < count), 0.0)
+        total += tl.load(parts + (rows * count + part) * width + columns, only_if(part < count, live), 0.0)
     if bias is not None:
         total += tl.load(bias + columns, columns < width)
     tl.store(out + rows * out_stride + columns, total, live)

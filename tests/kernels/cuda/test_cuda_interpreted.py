@@ -1,4 +1,5 @@
 import mmap
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -42,8 +43,27 @@ def interpreted(dtype="float32", tiles="interpreter"):
     return CudaKernels(torch.device("cpu"), getattr(torch, dtype), CHIPS[90] if tiles == "h100" else None)
 
 
+@contextmanager
+def boolean_masks_only():
+    """Some versions of the interpreter convert any other mask, and some refuse it."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    def strict(method, at):
+        def checked(*arguments, **options):
+            assert arguments[at].data.dtype == bool, "a mask is not boolean; see `only_if`"
+            return method(*arguments, **options)
+
+        return checked
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, at in (("create_masked_load", 2), ("create_masked_store", 3)):
+            patch.setattr(InterpreterBuilder, name, strict(getattr(InterpreterBuilder, name), at))
+        yield
+
+
 def run_case(name, dtype, tiles):
-    return check(name, interpreted(dtype, tiles))
+    with boolean_masks_only():
+        return check(name, interpreted(dtype, tiles))
 
 
 @pytest.fixture(scope="module")
