@@ -54,6 +54,22 @@ def http_call(address, method, path, body=None, headers=None):
         return response.status, response.read().decode()
 
 
+_FOREIGN = """backend: "python"
+input [{name: "x", data_type: TYPE_FP32, dims: [1]}]
+output [{name: "y", data_type: TYPE_FP32, dims: [1]}]
+instance_group [{kind: KIND_CPU}]
+"""
+
+
+def write_foreign_model(repository, methods=""):
+    """The model `foreign`, of a backend that is not Bulkhead."""
+    folder = repository / "foreign"
+    (folder / "1").mkdir(parents=True)
+    (folder / "config.pbtxt").write_text(_FOREIGN)
+    source = "class TritonPythonModel:\n    def execute(self, requests): ...\n"
+    (folder / "1" / "model.py").write_text(source + methods)
+
+
 class Triton(Server):
     """A `Server` with a client. Methods speak of the model `llm` unless told otherwise."""
 
@@ -176,6 +192,10 @@ class Serve:
 
     def processes(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def stub(self, model="llm"):
+        rank = psutil.Process(fetch_metrics(self.metrics_address).rank_pids(model)[0])
+        return next(each for each in rank.parents() if each.parent().name() == "tritonserver")
 
     def wait(self, timeout_s=60):
         """The exit status, once all output is in."""

@@ -11,10 +11,25 @@ import pytest
 from bulkhead.client import Request, fetch_metrics
 from bulkhead.launch import write_model
 from tests.checkpoints import write_checkpoint
-from tests.servers import FREE_PORTS, Serve, http_call, run_bulkhead, wait_until, wait_until_gone
+from tests.servers import (
+    FREE_PORTS,
+    Serve,
+    http_call,
+    run_bulkhead,
+    wait_until,
+    wait_until_gone,
+    write_foreign_model,
+)
 
 LEAN = ("--no-standby", "--threads=1")
 ENDLESS = Request("Hello", {"max_tokens": 60_000, "ignore_eos": True})
+# Longer than `serve` waits for a Triton that has only Bulkhead's models.
+SLOW_TO_UNLOAD = """
+    def finalize(self):
+        import pathlib, time
+        time.sleep(4)
+        pathlib.Path({mark!r}).touch()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +100,55 @@ def test_sigterm_lets_streams_finish_refuses_new_ones_and_ends_the_rest_with_an_
             assert calls[1].answer.num_tokens > 20
             assert serve.wait(25) == 0
         wait_until_gone(processes, 1)
+
+
+@pytest.mark.parametrize("before", [signal.SIG_DFL, signal.SIG_IGN], ids=["hang-up", "nohup"])
+def test_sighup_lets_streams_finish_unless_it_was_ignored(long_model, before):
+    options = {"preexec_fn": lambda: signal.signal(signal.SIGHUP, before)}
+    with Serve(long_model, *LEAN, "--hang-timeout-s=300", **options) as serve:
+        (rank,) = fetch_metrics(serve.metrics_address).rank_pids("llm")
+        processes, left = serve.processes(), leftovers(serve)
+        call = serve.client.submit(Request("Hello", {"max_tokens": 2000, "ignore_eos": True}))
+        call.wait_for_tokens()
+        os.kill(rank, signal.SIGSTOP)
+        serve.process.send_signal(signal.SIGHUP)
+        if before == signal.SIG_DFL:
+            wait_until(lambda: "Stopping: open streams have 30 s" in serve.output, 20)
+        os.kill(rank, signal.SIGCONT)
+        assert call.result().num_tokens == 2000
+        if before == signal.SIG_IGN:
+            assert serve.client.generate(Request("Hello", {"max_tokens": 1})).num_tokens == 1
+            assert "Stopping" not in serve.output
+            serve.process.terminate()
+        assert serve.wait(20) == 0
+        wait_until_gone(processes, 1)
+        assert not left()
+
+
+def test_sigterm_waits_for_no_model_that_is_dead_or_unloaded(long_model, tmp_path):
+    for name in ("llm", "idle"):
+        write_model(tmp_path, name, {"model": long_model})
+    with Serve(tmp_path, *LEAN, "--", "--load-model=llm", "--exit-timeout-secs=600") as serve:
+        call = serve.client.submit(ENDLESS)
+        call.wait_for_tokens()
+        processes = serve.processes()
+        serve.stub().kill()
+        wait_until(lambda: "llm: its Python stub has died" in serve.output)
+        serve.process.terminate()
+        assert serve.wait(15) == 0
+        assert call.wait().code == "UNAVAILABLE"
+        wait_until_gone(processes, 1)
+
+
+def test_sigterm_waits_for_another_backends_model_and_not_for_the_dead_stub_beside_it(long_model, tmp_path):
+    write_model(tmp_path, "llm", {"model": long_model})
+    write_foreign_model(tmp_path, SLOW_TO_UNLOAD.format(mark=str(tmp_path / "unloaded")))
+    with Serve(tmp_path, *LEAN, "--", "--exit-timeout-secs=600") as serve:
+        serve.client.submit(ENDLESS).wait_for_tokens()
+        serve.stub().kill()
+        serve.process.terminate()
+        assert serve.wait(25) == 0
+        assert (tmp_path / "unloaded").exists()
 
 
 @pytest.mark.parametrize("victim", ["serve", "tritonserver"])

@@ -8,7 +8,7 @@ import pytest
 from bulkhead.launch import write_model
 from tests.checkpoints import write_adapter, write_checkpoint
 from tests.gateway.rig import ADMIN_KEY, API_KEY, LEAN, Rig
-from tests.servers import Serve
+from tests.servers import Serve, write_foreign_model
 
 # These show tools, calls and results to the model as the two families' own templates do.
 HERMES = """{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}
@@ -18,11 +18,6 @@ HERMES = """{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}
 """
 LLAMA3 = """{% if tools %}ipython {"name": ..., "parameters": ...} {{ tools | tojson }}{% endif %}
 {% for message in messages %}<|start|>{{ message.role }} {{ message.content }}<|end|>{% endfor %}<|start|>
-"""
-FOREIGN = """backend: "python"
-input [{name: "x", data_type: TYPE_FP32, dims: [1]}]
-output [{name: "y", data_type: TYPE_FP32, dims: [1]}]
-instance_group [{kind: KIND_CPU}]
 """
 
 
@@ -57,13 +52,7 @@ def rig(tmp_path_factory, checkpoint, adapter):
     models["llama"] |= {"max_restarts": 0, "max_num_seqs": 2, "max_queued_requests": 2}
     folders = {name: write_model(root / "repository", name, LEAN | each) for name, each in models.items()}
     (folders["llm"] / "multi_lora.json").write_text(json.dumps({"poet": str(adapter)}))
-
-    foreign = root / "repository" / "foreign"
-    (foreign / "1").mkdir(parents=True)
-    (foreign / "config.pbtxt").write_text(FOREIGN)
-    (foreign / "1" / "model.py").write_text(
-        "class TritonPythonModel:\n    def execute(self, requests): ...\n"
-    )
+    write_foreign_model(root / "repository")
 
     keys = {"BULKHEAD_API_KEY": API_KEY, "BULKHEAD_ADMIN_KEY": ADMIN_KEY}
     with Serve(root / "repository", "--openai-port=0", "--restrict", env=os.environ | keys) as serve:

@@ -49,6 +49,27 @@ def test_sigterm_to_serve_finishes_streams_refuses_new_ones_and_waits_for_no_idl
         wait_until_gone(processes, 1)
 
 
+def test_sigterm_to_serve_does_not_wait_for_the_stream_of_a_stub_that_dies_meanwhile(checkpoint):
+    flags = [f"--{key}={value}" for key, value in LEAN.items()]
+    with (
+        Serve(checkpoint, "--openai-port=0", *flags, "--", "--exit-timeout-secs=600") as serve,
+        Rig(serve).client as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        stub = serve.stub()
+        reading = pool.submit(
+            list, client.completions.create(model="llm", prompt="a", stream=True, **ENDLESS)
+        )
+        serve.process.terminate()
+        try:
+            wait_until(lambda: "Stopping: " in serve.output)
+            stub.kill()
+            assert serve.wait(15) == 0
+        finally:
+            serve.process.send_signal(signal.SIGINT)
+        assert isinstance(reading.exception(30), openai.APIError)
+
+
 def test_lone_gateway_ends_with_an_error_the_streams_that_outlast_its_exit_timeout(rig):
     flags = ("--model=llm", "--exit-timeout-s=0.2")
     with (

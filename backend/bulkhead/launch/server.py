@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import json
 import math
 import re
 import socket
@@ -30,6 +31,7 @@ _FLUSH_S = 0.2
 """For the last responses to leave Triton."""
 _EXIT_S = 2.5
 """Triton looks once a second whether its models have gone. Only an idle connection keeps it longer."""
+_UNLOADED = re.compile(r"successfully unloaded '(.*)' version (\d+)")
 
 
 class Server:
@@ -71,6 +73,9 @@ class Server:
         self._on_line = on_line
         self._lines: deque[str] = deque(maxlen=_LOG_LINES)
         self._compound: Compound | None = None
+        self._dead: set[str] = set()
+        self._others: set[tuple[str, str]] = set()
+        """In a drain, the names and versions of other backends' models that have yet to unload."""
 
     def __enter__(self) -> Self:
         try:
@@ -100,6 +105,7 @@ class Server:
         dead = [notice for notice in suspects if notice in self.loaded()]
         for notice in dead:
             self._notices.withdraw_loaded(notice.stub_pid)
+            self._dead.add(notice.name)
         return [notice.name for notice in dead]
 
     def processes(self) -> list[psutil.Process]:
@@ -165,16 +171,21 @@ class Server:
     def drain(self, tick: Callable[[], object] = lambda: None) -> None:
         """Refuse new requests and let open ones finish. At the exit timeout the rest get an error."""
         deadline = time.monotonic() + self.exit_timeout_s
-        ours = {notice.name for notice in self.loaded()}
-        others = any(entry.is_dir() and entry.name not in ours for entry in self.repository.iterdir())
+        self._others = self._other_backends_models()
         self._notices.post_drain(deadline)
         self.process.terminate()
         self._await_engines(self.exit_timeout_s + _CLOSE_S, tick)
         # Only Triton knows whether a model of another backend still has work.
-        deadline = max(time.monotonic() + _EXIT_S, deadline if others else 0)
-        while self.process.poll() is None and time.monotonic() < deadline:
+        soonest = time.monotonic() + _EXIT_S
+        while self.process.poll() is None and time.monotonic() < max(
+            soonest, deadline if self._others else 0
+        ):
             tick()
             time.sleep(0.02)
+        self.take_dead_models()
+        if self._dead:
+            # Triton holds a dead stub's streams open, and their clients wait for as long as it lives.
+            self.process.kill()
 
     def stop(self) -> None:
         """End everything now. Open streams get an error, and no process or file is left."""
@@ -225,12 +236,26 @@ class Server:
         return True
 
     def _answers(self, probe: str) -> bool:
+        return self._get(f"/v2/health/{probe}") is not None
+
+    def _get(self, path: str) -> bytes | None:
         with contextlib.closing(http.client.HTTPConnection(self.http_address, timeout=2)) as connection:
             try:
-                connection.request("GET", f"/v2/health/{probe}")
-                return connection.getresponse().status == 200
+                connection.request("GET", path)
+                response = connection.getresponse()
+                return response.read() if response.status == 200 else None
             except (OSError, http.client.HTTPException):
-                return False
+                return None
+
+    def _other_backends_models(self) -> set[tuple[str, str]]:
+        """Those that are loaded. If Triton does not tell, any folder may hold one, of a version unknown."""
+        ours = {notice.name for notice in self.loaded()} | self._dead
+        if (statistics := self._get("/v2/models/stats")) is None:
+            found = {(entry.name, "") for entry in self.repository.iterdir() if entry.is_dir()}
+        else:
+            listed = json.loads(statistics.decode(errors="replace"))["model_stats"]
+            found = {(model["name"], model["version"]) for model in listed}
+        return {(name, version) for name, version in found if name not in ours}
 
     def _await_engines(self, timeout_s: float, tick: Callable[[], object] = lambda: None) -> None:
         deadline = time.monotonic() + timeout_s
@@ -246,6 +271,9 @@ class Server:
             for raw in pipe:
                 line = raw.decode(errors="replace")
                 self._lines.append(line)
+                # Triton's ports answer nothing by then, and beside a dead stub it does not exit.
+                if self._others and (unloaded := _UNLOADED.search(line)):
+                    self._others.discard((unloaded[1], unloaded[2]))
                 if self._on_line:
                     # A closed terminal must not stop the reading: a full pipe would block the server.
                     with contextlib.suppress(OSError, UnicodeError):
