@@ -1,8 +1,9 @@
 """Threads that run launches, one launch after another.
 
 Each thread is dealt a run of adjacent tasks and claims them from the front, so that it streams through
-memory. One that runs out takes from the back of the others'. A thread that is asleep or descheduled thus
-delays the rest only by the task it holds. A wait spins, then yields, then sleeps on a futex.
+memory. One that runs out takes from the back of the others', and the last to finish starts the next launch.
+A thread that is asleep or descheduled thus delays the rest only by the task it holds. A wait spins, then
+yields, then sleeps on a futex.
 """
 
 import threading
@@ -36,7 +37,7 @@ from bulkhead_kernels.cpu.native.values import (
 # signal is a futex word followed by the number of threads that sleep on it.
 _APART = 16
 _THREADS, _STOPPING = 0, 1
-_STARTED, _RECORD, _TOKENS = _APART, _APART + 2, _APART + 3
+_STARTED, _RECORD, _TOKENS, _END, _RUNNING = _APART, *range(_APART + 2, _APART + 6)
 _UNFINISHED = 2 * _APART
 _RUNS = 3 * _APART
 
@@ -85,34 +86,48 @@ def _end(stop: Callable[..., int], state: Tensor, workers: list[threading.Thread
 
 
 def _run(address: Value, records: Value, words: Value, tokens: Value) -> None:
-    state, done = Pointer.at(address, "int64"), Variable(0)
-    threads = state[_THREADS]
-    with as_long_as(lambda: done < words):
-        record = Pointer.at(records, "int64") + done
-        tasks = _enter(record, tokens, -1, 0)
-        alone = (tasks <= 1) | threads.equals(1)
-        with when(alone):
-            for task in loop(0, tasks):
-                _enter(record, tokens, task, 0)
-        with when(~alone):
-            state[_RECORD], state[_TOKENS], state[_UNFINISHED] = record.address, tokens, tasks
-            for thread in loop(0, threads):
-                front, back = tasks * thread // threads, tasks * (thread + 1) // threads
-                (state + _RUNS + thread * _APART).atomic("xchg", front | (back << 32))
-            (state + _STARTED).atomic("add", 1)
-            _wake(state + _STARTED)
-            _drain(state, value(0))
-            _wait(state + _UNFINISHED, lambda unfinished: unfinished.differs(0))
-        done.add(record[LENGTH])
+    state = Pointer.at(address, "int64")
+    state[_TOKENS], state[_END], state[_RUNNING] = tokens, records + 8 * words, 1
+    _advance(state, records, value(0))
+    _help(state, value(0), lambda: (state + _RUNNING).atomic_load().differs(0))
 
 
 def _serve(address: Value, thread: Value) -> None:
     state = Pointer.at(address, "int64")
+    _help(state, thread, lambda: (state + _STOPPING).atomic_load().equals(0))
+
+
+def _help(state: Pointer, thread: Value, needed: Callable[[], Value]) -> None:
     seen = Variable((state + _STARTED).atomic_load())
-    with as_long_as(lambda: (state + _STOPPING).atomic_load().equals(0)):
+    with as_long_as(needed):
         _drain(state, thread)
-        _wait(state + _STARTED, lambda started: started.equals(seen))
+        with when(needed()):
+            _wait(state + _STARTED, lambda started: started.equals(seen))
         seen.set((state + _STARTED).atomic_load())
+
+
+def _advance(state: Pointer, address: Value, thread: Value) -> None:
+    """Run launches from `address` on, until one is worth sharing out or none is left."""
+    threads, tokens, end = state[_THREADS], state[_TOKENS], state[_END]
+    at, tasks = Variable(address), Variable(0)
+    with as_long_as(lambda: (at < end) & tasks.equals(0)):
+        record = Pointer.at(at, "int64")
+        tasks.set(_enter(record, tokens, -1, thread))
+        with when((tasks <= 1) | threads.equals(1)):
+            for task in loop(0, tasks):
+                _enter(record, tokens, task, thread)
+            at.add(8 * record[LENGTH])
+            tasks.set(0)
+    with when(tasks.equals(0)):
+        (state + _RUNNING).atomic("xchg", 0)
+    with when(tasks > 0):
+        state[_RECORD], state[_UNFINISHED] = at, tasks
+        for owner in loop(0, threads):
+            front, back = tasks * owner // threads, tasks * (owner + 1) // threads
+            (state + _RUNS + owner * _APART).atomic("xchg", front | (back << 32))
+    with when((tasks > 0) | (thread > 0)):
+        (state + _STARTED).atomic("add", 1)
+        _wake(state + _STARTED)
 
 
 def _stop(address: Value) -> None:
@@ -132,7 +147,8 @@ def _drain(state: Pointer, thread: Value) -> None:
     for offset in loop(0, threads):
         finished.add(_claim_all(state, (thread + offset) % threads, thread))
     with when(finished > 0), when((state + _UNFINISHED).atomic("add", -finished).equals(finished)):
-        _wake(state + _UNFINISHED)
+        record = Pointer.at(state[_RECORD], "int64")
+        _advance(state, (record + record[LENGTH]).address, thread)
 
 
 def _claim_all(state: Pointer, owner: Value, thread: Value) -> Value:
