@@ -27,6 +27,22 @@ Replay = Callable[[int], None]
 """Runs recorded work again, on this many tokens."""
 
 
+class Sketch(ABC):
+    """A rough, small copy of a matrix. It spares most of the work of finding a product's largest output."""
+
+    @abstractmethod
+    def fill(self) -> None:
+        """Once the matrix is packed."""
+
+    @abstractmethod
+    def largest(self, out: Tensor, x: Tensor, rows: Tensor, count: int) -> None:
+        """The largest of the first `count` outputs that `linear` gives each of the int32 `rows` of `x`.
+
+        Float32 `out` is [rows, 2]: the output, to the last bit, and its number, the lowest among equals.
+        The output is NaN if any is. This can be recorded.
+        """
+
+
 class Kernels(ABC):
     device: torch.device
     dtype: torch.dtype
@@ -148,6 +164,10 @@ class Kernels(ABC):
         is the largest of score + Gumbel noise, with the noise that `reference.noise` defines.
         A row that holds NaN or +inf, or nothing but -inf, gives -1.
         """
+
+    def sketch(self, matrix: Matrix, allocate: Allocate) -> Sketch | None:
+        """Lay out a sketch, without touching its memory, or answer None where one would not pay."""
+        return None
 
     def record(self, work: Callable[[], None], tokens: int) -> Replay | None:
         """Record what `work` does with `tokens` tokens, or answer None if this set cannot.

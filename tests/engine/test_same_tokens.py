@@ -32,6 +32,20 @@ def test_in_a_batch_and_on_a_prefix_hit(engine, alone):
     assert engine.stats().prefix_hit_tokens >= before + 6 * 16
 
 
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_greedy_through_the_sketch_and_through_all_logits(start, ranks):
+    """Logprobs need all logits. There are more sequences than the sketch takes at once."""
+    prompts = [random_prompt(3 + seed % 9, seed) for seed in range(70)]
+    with start(tensor_parallel_size=ranks, max_num_seqs=70) as engine:
+        sketched, whole = (
+            engine.generate(
+                prompts, SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=top)
+            )
+            for top in (None, 0)
+        )
+    assert tokens_of(essence(sketched)) == tokens_of(essence(whole))
+
+
 def test_chunked_and_preempted(cramped, alone):
     before = cramped.stats().preemptions
     assert run_mixed(cramped) == alone

@@ -13,7 +13,18 @@ from bulkhead.models.parallel import Share, scaled
 from bulkhead.models.placement import Placement, Sourced
 from bulkhead.models.quantization import layouts
 from bulkhead.models.stages import layers_of
-from bulkhead.models.weights import LayerWeights, Linear, Mixture, Mlp, Product, Slice, Table, Tick, Weights
+from bulkhead.models.weights import (
+    LayerWeights,
+    Linear,
+    Mixture,
+    Mlp,
+    Product,
+    Shortcut,
+    Slice,
+    Table,
+    Tick,
+    Weights,
+)
 from bulkhead.settings import Settings
 from bulkhead_kernels.interface import Kernels
 from bulkhead_kernels.operands import PLAIN_DTYPES, Allocate, Encoding, KVCache, Norm
@@ -113,6 +124,7 @@ class Blueprint:
             final_norm=exit.norm(names.final_norm, hidden) if names.final_norm else None,
             project_out=replicated(exit, names.project_out, narrow, hidden),
             head=head,
+            shortcut=self._shortcut(here, head),
             loads=here.loads,
         )
         self._checkpoint.refuse_surplus(
@@ -152,6 +164,15 @@ class Blueprint:
             place.expect_copy(piece, names.head)
         matrix = place.stack([[place.source(piece, model.load_scheme)]])
         return Table(matrix, rows.start), Linear((piece,), (Product(matrix),))
+
+    def _shortcut(self, place: Placement, head: Linear | None) -> Shortcut | None:
+        model, ranks = self.description, self.share.ranks
+        # A cap can make unequal logits equal, and the lowest token among equals wins.
+        if head is None or model.logit_cap or not self.share.last:
+            return None
+        sketch = place.sketch(head.products[0].matrix)
+        firsts = tuple(Share(rank, ranks).of(model.vocab_size).start for rank in range(ranks))
+        return Shortcut(sketch, firsts) if sketch else None
 
     def _positions(self, place: Placement) -> Table | None:
         model = self.description

@@ -27,6 +27,7 @@ class Decoder:
         model, kernels, settings = blueprint.description, blueprint.kernels, blueprint.settings
         self._model, self._kernels, self._share = model, kernels, blueprint.share
         self._weights, self._caches, self._peers = weights, caches, peers
+        self.shortcut = weights.shortcut
         ropes = {layer.layer.rope for layer in weights.layers}
         tables = {rope: rope.table(max_model_len).to(kernels.device) for rope in ropes if rope}
         self._ropes = [tables[layer.layer.rope] if layer.layer.rope else None for layer in weights.layers]

@@ -16,7 +16,7 @@ from bulkhead.models.quantization.rounding import RoundedSource
 from bulkhead.models.quantization.schemes import Scheme
 from bulkhead.models.sources import Columns, PlainSource, Source
 from bulkhead.models.weights import Linear, Load, Product, Slice, Tick
-from bulkhead_kernels.interface import Kernels
+from bulkhead_kernels.interface import Kernels, Sketch
 from bulkhead_kernels.operands import Allocate, Encoding, Form, Matrix, Norm
 
 # Loading holds a few copies of one piece beside the final weights, and nothing else.
@@ -142,6 +142,12 @@ class Placement:
 
         self.loads.append(load)
         return matrix
+
+    def sketch(self, matrix: Matrix) -> Sketch | None:
+        sketch = self._kernels.sketch(matrix, self._allocate)
+        if sketch:
+            self.loads.append(lambda tick: sketch.fill())
+        return sketch
 
     def expect_copy(self, original: Slice, module: str) -> None:
         """A tied head that is stored all the same must be the token table again."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from bulkhead.models.description import Layer
+from bulkhead_kernels.interface import Sketch
 from bulkhead_kernels.operands import Matrix, Norm
 
 Tick = Callable[[], None]
@@ -63,6 +64,15 @@ class Table:
 
 
 @dataclass(frozen=True)
+class Shortcut:
+    """A way to the largest logit that spares the others."""
+
+    sketch: Sketch
+    firsts: tuple[int, ...]
+    """The first token of each rank's part of the output layer."""
+
+
+@dataclass(frozen=True)
 class Mlp:
     up: Linear
     down: Linear
@@ -104,4 +114,5 @@ class Weights:
     project_out: Linear | None
     head: Linear | None
     """None for a base model that has no head, and so can only embed."""
+    shortcut: Shortcut | None
     loads: list[Load] = field(repr=False)

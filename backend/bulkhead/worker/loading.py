@@ -176,7 +176,7 @@ class Loader:
         return time.perf_counter() - started
 
     def _use_every_rule(self, runner: Runner) -> None:
-        """CUDA loads each of torch's kernels at its first use, which must not count towards a hang."""
+        """Kernels are compiled or loaded at their first use, which must not count towards a hang."""
         row = self._settings.max_num_seqs
         rules = Sampling(
             0, 1, temperature=0.0, presence_penalty=1.0, logit_bias={0: 1.0}, allowed_token_ids=[0, 1],
@@ -190,8 +190,7 @@ class Loader:
         sequences = min(self._settings.max_num_seqs, self._step_tokens)
         batches = self._device.warm_up_batches(min(self._step_tokens, runner.max_model_len), sequences)
         runner.record(batches, self._device.graph_sizes(sequences))
-        if self._device.name == "cuda":
-            self._use_every_rule(runner)
+        self._use_every_rule(runner)
         largest = max(batches, key=sum)
         self._run(runner, largest)
         return [(sum(counts), self._run(runner, counts)) for counts in (largest, [1])]

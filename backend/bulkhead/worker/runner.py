@@ -1,28 +1,26 @@
 """Runs steps, the same way on every device. Nothing here waits for the device.
 
 A sequence keeps one row of the block tables and of the sampler's state for as long as it runs, so a
-step brings only what has changed. The forward pass reads buffers that never move, so it can be recorded.
+step brings only what has changed.
 """
 
 import zlib
 from array import array
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from bulkhead.messages import LAST_SAMPLED, Step, Stepped, scratch_step
+from bulkhead.messages import Step, Stepped, scratch_step
 from bulkhead.models.decoder import Decoder
 from bulkhead.worker.collectives.peers import Collectives
+from bulkhead.worker.greedy import Greedy
+from bulkhead.worker.inputs import NO_ADAPTER, HostInputs, Inputs
 from bulkhead.worker.logprobs import Scorer
 from bulkhead.worker.sampler import Sampler
 from bulkhead_kernels.interface import Replay
-from bulkhead_kernels.operands import Batch
 
-_NO_ADAPTER = -1
 _SCORED_ROWS = 128
 
 
@@ -43,18 +41,12 @@ class Runner:
         self._scratch = settings.max_num_seqs
         past_reporter = self._device.place.rank - settings.reporting_rank
         self._samples, self._reports = past_reporter >= 0, past_reporter == 0
-        rows = self._scratch + 1
-
-        zeros = partial(torch.zeros, dtype=torch.int32, device=self._device.torch_device)
-        # Each of the four starts on a multiple of 64 bytes, or CUDA kernels would compile again.
-        self._inputs = zeros(4, -(-max_tokens // 16) * 16)
-        self._tokens, self._positions, self._rows, self._slots = self._inputs
-        self._starts = zeros(rows + 1)
-        self._tables = zeros(rows, -(-max_model_len // settings.block_size))
-        self._last_sampled = zeros(rows)
-        self._row_slots = [_NO_ADAPTER] * rows
-
+        rows, self._vocabulary = self._scratch + 1, vocabulary
+        inputs = HostInputs if self._device.name == "cpu" else Inputs
+        self._inputs = inputs(self._device, max_tokens, max_model_len)
+        self._row_slots = self._inputs.row_slots
         self.sampler = Sampler(self._device, self._kernels, rows, max_model_len, vocab_size, vocabulary)
+        self._greedy: Greedy | None = None
         self._scorer = Scorer(decoder, self._device, collectives.board)
         self._recordings: dict[tuple[int, bool], tuple[Replay, Tensor]] = {}
         self._graph_sizes: list[int] = []
@@ -77,12 +69,17 @@ class Runner:
             if self._samples:
                 self.decoder.logits(hidden[: min(sum(counts), _SCORED_ROWS)])
         self._graph_sizes = [size for size in graph_sizes if (size, False) in self._recordings]
+        # Ranks on unlike processors must still take the same way, since each way has its collective.
+        shortcut = self.decoder.shortcut
+        if all(self._collectives.rendezvous.gather(bool(shortcut) or not self._samples)) and shortcut:
+            _, hidden = self._recordings[self._max_tokens, False]
+            self._greedy = Greedy(shortcut, hidden, self._vocabulary, self._collectives)
 
     def _rehearse(self, counts: list[int], adapted: bool) -> None:
         self._collectives.board.tick()
-        self._row_slots[self._scratch] = 0 if adapted else _NO_ADAPTER
+        self._row_slots[self._scratch] = 0 if adapted else NO_ADAPTER
         self.run(scratch_step(self._scratch, counts))
-        self._row_slots[self._scratch] = _NO_ADAPTER
+        self._row_slots[self._scratch] = NO_ADAPTER
 
     def _record(self, tokens: int, adapted: bool) -> None:
         hidden: list[Tensor] = []
@@ -93,9 +90,9 @@ class Runner:
             self._recordings[tokens, adapted] = (replay, hidden[-1])
 
     def _forward(self, tokens: int, sequences: int, longest: int, adapted: bool) -> Tensor:
-        starts = self._starts[: sequences + 1]
-        batch = Batch(self._positions[:tokens], self._rows[:tokens], self._tables, starts, longest)
-        hidden = self.decoder.forward(self._tokens[:tokens], batch, self._slots[:tokens] if adapted else None)
+        inputs = self._inputs
+        batch, slots = inputs.batch(tokens, sequences, longest), inputs.slots[:tokens] if adapted else None
+        hidden = self.decoder.forward(inputs.tokens[:tokens], batch, slots)
         self._collectives.leave_layers()
         return hidden
 
@@ -110,7 +107,7 @@ class Runner:
         collectives = self._collectives.digest
 
         def answer() -> Stepped:
-            sampled = [] if tokens is None else tokens.tolist()
+            sampled = tokens()
             digest = zlib.crc32(array("i", sampled), collectives)
             if not self._reports:
                 return Stepped(digest)
@@ -125,58 +122,26 @@ class Runner:
             self._row_slots[admit.row] = admit.adapter_slot
             self.sampler.admit(admit)
         if step.blocks:
-            width = self._tables.shape[1]
-            cells: list[int] = []
-            blocks: list[int] = []
-            for row, first, added in step.blocks:
-                assert first + len(added) <= width, "a block table is too short for the maximum length"
-                cells += range(row * width + first, row * width + first + len(added))
-                blocks += added
-            changes = self._device.upload(np.array([cells, blocks], np.int32))
-            self._tables.view(-1).index_put_((changes[0],), changes[1])
+            self._inputs.add_blocks(step.blocks)
 
     def _hidden_states(self, step: Step) -> Tensor:
         tokens, sequences = len(step.tokens), len(step.rows)
-        adapted = any(self._row_slots[row] != _NO_ADAPTER for row in step.rows)
+        adapted = any(self._row_slots[row] != NO_ADAPTER for row in step.rows)
         if self._kernels.replays_any_batch:
             size, padding = self._max_tokens, 0
         else:
             fitting = (size for size in self._graph_sizes if size >= tokens == sequences)
             size = next(fitting, 0)
             padding = max(0, size - tokens)
-        self._write_inputs(step, padding)
+        rows = self._inputs.write(step, padding)
+        self.sampler.observe(step.rows, rows, self._inputs.columns)
         if recording := self._recordings.get((size, adapted)):
             replay, hidden = recording
             replay(tokens + padding)
             return hidden
         return self._forward(tokens, sequences, max(step.counts), adapted)
 
-    def _write_inputs(self, step: Step, padding: int) -> None:
-        positions: list[int] = []
-        rows: list[int] = []
-        for row, position, count in zip(step.rows, step.positions, step.counts, strict=True):
-            positions += range(position, position + count)
-            rows += [row] * count
-        rows += [self._scratch] * padding
-        columns = [
-            step.tokens + [0] * padding,
-            positions + [0] * padding,
-            rows,
-            [self._row_slots[r] for r in rows],
-        ]
-        inputs = self._device.upload(np.array(columns, np.int32))
-        if LAST_SAMPLED in step.tokens:
-            given = inputs[0]
-            torch.where(
-                given == LAST_SAMPLED, self._last_sampled.index_select(0, inputs[2]), given, out=given
-            )
-        self._inputs[:, : len(rows)] = inputs
-        if not self._recordings or not self._kernels.replays_any_batch:
-            starts = np.array([0, *accumulate(step.counts + [1] * padding)], np.int32)
-            self._starts[: len(starts)] = self._device.upload(starts)
-        self.sampler.observe(step.rows, rows, inputs)
-
-    def _sample(self, step: Step, hidden: Tensor) -> tuple[Tensor | None, Scorer.ByIndex]:
+    def _sample(self, step: Step, hidden: Tensor) -> tuple[Callable[[], list[int]], Scorer.ByIndex]:
         indices: list[int] = []
         rows: list[int] = []
         positions: list[int] = []
@@ -189,13 +154,16 @@ class Runner:
             rows += [row] * samples
             positions += range(position + count - samples + 1, position + count + 1)
         if not indices:
-            return None, dict
-        where = self._device.upload(np.array([indices, rows], np.int32))
-        logits = self.decoder.logits(
-            hidden[:end] if len(indices) == end else hidden.index_select(0, where[0])
-        )
+            return list, dict
+        if self._greedy and not step.masks and self.sampler.wants_only_the_largest(rows):
+            assert isinstance(self._inputs, HostInputs)
+            chosen = self._greedy.tokens(indices)
+            self._inputs.note_known(rows, chosen)
+            return lambda: chosen, dict
+        if len(indices) < end:
+            hidden = hidden.index_select(0, self._device.upload(np.array(indices, np.int32)))
+        logits = self.decoder.logits(hidden[: len(indices)])
         rank = self._scorer.before_sampling(logits, [self.sampler.logprobs(row) for row in rows])
         tokens = self.sampler.sample(logits, rows, positions, step.masks)
-        # A row that checks guesses is written more than once, in no set order, and is never fed forward.
-        self._last_sampled.index_put_((where[1],), tokens)
-        return self._device.download(tokens), rank(tokens)
+        self._inputs.note_sampled(rows, tokens)
+        return self._device.download(tokens).tolist, rank(tokens)

@@ -56,9 +56,14 @@ class Sampler:
             self._processed.add(row)
 
     def observe(self, sequence_rows: list[int], token_rows: list[int], inputs: Tensor) -> None:
-        """Take note of a step's tokens: `inputs` holds their ids, positions and rows."""
+        """Take note of a step's tokens: `inputs` starts with their ids, positions and rows."""
         if self._penalized and not self._penalized.isdisjoint(sequence_rows):
             self._penalties.observe([i for i, row in enumerate(token_rows) if row in self._penalized], inputs)
+
+    def wants_only_the_largest(self, rows: list[int]) -> bool:
+        return self._processed.isdisjoint(rows) and all(
+            not self._rules[row].temperature and self._rules[row].logprobs is None for row in rows
+        )
 
     def logprobs(self, row: int) -> int | None:
         return self._rules[row].logprobs

@@ -10,8 +10,11 @@ from bulkhead_kernels.cpu import attention, experts, paging, panels, product, ro
 from bulkhead_kernels.cpu.native.launch import Argument
 from bulkhead_kernels.cpu.native.program import Launcher
 from bulkhead_kernels.cpu.native.target import Target, host
-from bulkhead_kernels.interface import Kernels, Replay
+from bulkhead_kernels.cpu.shapes import expect
+from bulkhead_kernels.cpu.sketch import CpuSketch
+from bulkhead_kernels.interface import Kernels, Replay, Sketch
 from bulkhead_kernels.operands import (
+    PLAIN_DTYPES,
     Activation,
     Allocate,
     Batch,
@@ -24,27 +27,16 @@ from bulkhead_kernels.operands import (
 )
 
 
-def _expect(shape: tuple[int, ...], *tensors: Tensor | None, dtype: torch.dtype = torch.float32) -> None:
-    for tensor in tensors:
-        if tensor is None:
-            continue
-        if tensor.shape != shape or tensor.dtype != dtype or not tensor.is_cpu:
-            found = f"{tuple(tensor.shape)} of {tensor.dtype} on {tensor.device}"
-            raise ValueError(f"a kernel expected {tuple(shape)} of {dtype} on the CPU and got {found}")
-        if shape[-1] > 1 and tensor.stride(-1) != 1 and tensor.numel():
-            raise ValueError("a kernel got a tensor whose rows are not contiguous")
-
-
 def _norm_arguments(norm: Norm | None, width: int) -> tuple[Argument, ...]:
     if norm is None:
         return None, None, 0.0
-    _expect((width,), norm.weight, norm.bias)
+    expect((width,), norm.weight, norm.bias)
     return norm.weight, norm.bias, float(norm.eps)
 
 
 def _cache_arguments(cache: KVCache, batch: Batch, tokens: int) -> tuple[Argument, ...]:
-    _expect((tokens,), batch.positions, batch.rows, dtype=torch.int32)
-    _expect(batch.block_tables.shape, batch.block_tables, dtype=torch.int32)
+    expect((tokens,), batch.positions, batch.rows, dtype=torch.int32)
+    expect(batch.block_tables.shape, batch.block_tables, dtype=torch.int32)
     return cache.keys, cache.values, batch.positions, batch.rows, batch.block_tables
 
 
@@ -86,40 +78,40 @@ class CpuKernels(Kernels):
     def embed(
         self, out: Tensor, table: Matrix, ids: Tensor, first: int = 0, scale: float = 1.0, add: bool = False
     ) -> None:
-        _expect((len(out), table.form.inputs), out)
-        _expect((len(out),), ids, dtype=torch.int32)
+        expect((len(out), table.form.inputs), out)
+        expect((len(out),), ids, dtype=torch.int32)
         arguments = (out, ids, first, float(scale), *panels.arguments(table))
         self._launch(product.embed, len(out), *arguments, encoding=table.form.encoding, add=add)
 
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> None:
         form, tokens = matrix.form, x.shape[0]
-        _expect((tokens, form.outputs), out)
-        _expect((tokens, form.inputs), x)
-        _expect((form.outputs,), bias)
+        expect((tokens, form.outputs), out)
+        expect((tokens, form.inputs), x)
+        expect((form.outputs,), bias)
         self._launch(product.linear, tokens, out, x, bias, *panels.arguments(matrix), encoding=form.encoding)
 
     def norm(self, out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
         tokens, width = x.shape
-        _expect(x.shape, out, x, residual)
+        expect(x.shape, out, x, residual)
         arguments = (out, x, residual, width, *_norm_arguments(norm, width))
         self._launch(rowwise.norm, tokens, *arguments, centered=norm.centered)
 
     def add(self, out: Tensor, x: Tensor) -> None:
-        _expect(x.shape, out, x)
+        expect(x.shape, out, x)
         self._launch(rowwise.add, len(x), out, x, x.shape[1])
 
     def permute(self, out: Tensor, x: Tensor, order: Tensor) -> None:
         tokens, width = out.shape
-        _expect((tokens, width), out)
-        _expect((tokens, x.shape[1]), x)
-        _expect((width,), order, dtype=torch.int32)
+        expect((tokens, width), out)
+        expect((tokens, x.shape[1]), x)
+        expect((width,), order, dtype=torch.int32)
         self._launch(rowwise.permute, tokens, out, x, order, width)
 
     def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
         tokens, width = out.shape
         gated = x.shape[1] == 2 * width
-        _expect((tokens, width), out)
-        _expect((tokens, 2 * width if gated else width), x)
+        expect((tokens, width), out)
+        expect((tokens, 2 * width if gated else width), x)
         self._launch(rowwise.activate, tokens, out, x, width, 1, activation=activation, gated=gated)
 
     def rope_and_store(
@@ -132,10 +124,10 @@ class CpuKernels(Kernels):
     ) -> None:
         tokens, size = len(qkv), cache.head_size
         heads = max(qkv.shape[1] // size - 2 * cache.kv_heads, 0)
-        _expect((tokens, (heads + 2 * cache.kv_heads) * size), qkv)
+        expect((tokens, (heads + 2 * cache.kv_heads) * size), qkv)
         rotated = 0 if rope is None else min(rope.shape[1], size)
         if rope is not None:
-            _expect((len(rope), rotated), rope)
+            expect((len(rope), rotated), rope)
         norms = head_norms or (None, None)
         self._launch(
             paging.rope_and_store,
@@ -163,7 +155,7 @@ class CpuKernels(Kernels):
     ) -> None:
         tokens, kv_width = len(out), cache.kv_heads * cache.head_size
         sharing = max(out.shape[1] // kv_width, 1)
-        _expect((tokens, sharing * kv_width), out, queries)
+        expect((tokens, sharing * kv_width), out, queries)
         self._launch(
             attention.attention,
             tokens,
@@ -180,12 +172,12 @@ class CpuKernels(Kernels):
 
     def lora(self, out: Tensor, x: Tensor, down: Tensor, up: Tensor, ranks: Tensor, slots: Tensor) -> None:
         tokens, (count, max_rank, inputs), outputs = len(x), down.shape, up.shape[2]
-        _expect((tokens, outputs), out)
-        _expect((tokens, inputs), x)
-        _expect((count, max_rank, inputs), down)
-        _expect((count, max_rank, outputs), up)
-        _expect((count,), ranks, dtype=torch.int32)
-        _expect((tokens,), slots, dtype=torch.int32)
+        expect((tokens, outputs), out)
+        expect((tokens, inputs), x)
+        expect((count, max_rank, inputs), down)
+        expect((count, max_rank, outputs), up)
+        expect((count,), ranks, dtype=torch.int32)
+        expect((tokens,), slots, dtype=torch.int32)
         sizes = (inputs, outputs, down.stride(1), up.stride(1))
         self._launch(rowwise.lora, tokens, out, x, down, up, ranks, slots, *sizes, max_rank=max_rank)
 
@@ -203,9 +195,9 @@ class CpuKernels(Kernels):
         tokens, count, width, inner = len(x), down.form.stack, down.form.outputs, down.form.inputs
         if (gate_up.form.stack, gate_up.form.outputs) != (count, 2 * inner) or not 0 < top_k <= count:
             raise ValueError(f"{top_k} experts cannot be chosen from {gate_up.form} and {down.form}")
-        _expect((tokens, width), out)
-        _expect((tokens, gate_up.form.inputs), x)
-        _expect((tokens, count), router_logits)
+        expect((tokens, width), out)
+        expect((tokens, gate_up.form.inputs), x)
+        expect((tokens, count), router_logits)
         choices, launch = tokens * top_k, self._launch
         chosen = self._buffer("chosen", tokens, top_k, dtype=torch.int32)
         places = self._buffer("places", tokens, top_k, dtype=torch.int32)
@@ -249,13 +241,18 @@ class CpuKernels(Kernels):
 
     def sample(self, out: Tensor, logits: Tensor, draws: Draws) -> None:
         rows, width = logits.shape
-        _expect((rows, width), logits)
-        _expect((rows,), out, draws.top_k, dtype=torch.int32)
-        _expect((rows,), draws.temperature, draws.top_p, draws.min_p)
-        _expect((rows,), draws.keys, dtype=torch.int64)
+        expect((rows, width), logits)
+        expect((rows,), out, draws.top_k, dtype=torch.int32)
+        expect((rows,), draws.temperature, draws.top_p, draws.min_p)
+        expect((rows,), draws.keys, dtype=torch.int64)
         scratch = self._buffer("gaps", self.threads, width + self._target.lanes)
         rules = (draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.keys)
         self._launch(sampling.sample, rows, out, logits, width, *rules, scratch)
+
+    def sketch(self, matrix: Matrix, allocate: Allocate) -> Sketch | None:
+        if matrix.form.encoding not in PLAIN_DTYPES or not self._target.multiplies_pairs:
+            return None
+        return CpuSketch(self._launch, self._target.lanes, matrix, allocate)
 
     def record(self, work: Callable[[], None], tokens: int) -> Replay:
         return self._launch.record(work, tokens)
@@ -264,7 +261,7 @@ class CpuKernels(Kernels):
         self._launch.call_host(action, tokens)
 
     def post(self, cell: Tensor, value: int) -> None:
-        _expect((1,), cell.view(-1), dtype=torch.int64)
+        expect((1,), cell.view(-1), dtype=torch.int64)
         self._launch(rowwise.post, None, cell, value)
 
     def _buffer(self, name: str, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -5,7 +5,7 @@ added in order), whatever tile it falls in. So it does not depend on the other r
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from bulkhead_kernels.cpu.native.flow import leave, loop, spans, unrolled, when
 from bulkhead_kernels.cpu.native.launch import Job
@@ -24,11 +24,11 @@ from bulkhead_kernels.cpu.native.values import (
 from bulkhead_kernels.cpu.panels import STRIP_VECTORS, Panels
 from bulkhead_kernels.operands import Encoding
 
+STREAMS = 4
 TILE_ROWS = 6
 TASK_ROWS = 16 * TILE_ROWS
 
 _UNROLL = 4
-_STREAMS = 4
 _SPARE_REGISTERS = 6
 _PREFETCH_BYTES = 1536
 
@@ -48,20 +48,45 @@ def linear(
 
 
 def _multiply_one_row(job: Job, out: Pointer, x: Pointer, matrix: Panels, bias: Pointer) -> None:
-    """Only memory's speed counts here, and that is best for a few long streams with no prefetch of ours.
-
-    A task takes one panel from each quarter of the matrix, so a thread's next task goes on with all four.
-    """
     width = 2 * target().lanes
-    count = ceil_div(matrix.outputs, width)
-    length = ceil_div(count, _STREAMS)
-    task = job.task(length)
-    panels = [minimum(task + n * length, count - 1) for n in range(_STREAMS)]
-    sums = local(1, _STREAMS * width)
+    streams, sums = streams_of(job, ceil_div(matrix.outputs, width)), local(1, STREAMS * width)
+    multiply_panels(sums, x, matrix, [panel for panel, _ in streams])
+    for n, (panel, wanted) in enumerate(streams):
+        with when(wanted):
+            _finish(out, sums + n * width, panel * width, width, matrix, bias)
+
+
+def streams_of(job: Job, panels: Value) -> list[tuple[Value, Value]]:
+    """A task's panels for a single row, each with whether it is more than a repeat of the task's first.
+
+    Only memory's speed counts then, and that is best for a few long streams with no prefetch of ours. So
+    each thread has an equal part of the panels, and a task takes one from each quarter of a part.
+    """
+    parts = minimum(job.threads, ceil_div(panels, STREAMS))
+    length = ceil_div(ceil_div(panels, parts), STREAMS)
+    task = job.task(parts * length)
+    part = task // length
+    first, stop = panels * part // parts + task % length, panels * (part + 1) // parts
+    with when(first >= stop):
+        leave()
+    wanted = [first + n * length < stop for n in range(STREAMS)]
+    return [(select(inside, first + n * length, first), inside) for n, inside in enumerate(wanted)]
+
+
+def multiply_panels(sums: Pointer, x: Pointer, matrix: Panels, panels: list[Value]) -> None:
+    """One row's outputs in these panels, side by side."""
     _tile(sums, [x], matrix, panels)
-    for n in loop(0, _STREAMS):
-        with when(task + n * length < count):
-            _finish(out, sums + n * width, (task + n * length) * width, width, matrix, bias)
+
+
+def tiles_of(rows: Value) -> Iterator[tuple[Value, int]]:
+    """Loop over tiles of nearly equal height: each one's first row, and its height as a constant."""
+    tiles = ceil_div(rows, TILE_ROWS)
+    short, taller = rows // tiles, rows % tiles
+    for tile in loop(0, tiles):
+        first, height = tile * short + minimum(tile, taller), select(tile < taller, short + 1, short)
+        for count in range(1, TILE_ROWS + 1):
+            with when(height.equals(count)):
+                yield first, count
 
 
 def multiply_strip(

@@ -3,8 +3,9 @@
 A kernel is a tracing function `kernel(job, *arguments, **constants)`. Tensors arrive as pointers, None as
 a null float32 pointer, and numbers as scalars. Each set of argument types and constants is compiled once.
 
-A launch is a record of 64-bit words: its length, the code's address, then the arguments. The code takes
-(record, tokens, task, thread). Asked for task -1, it answers how many tasks there are.
+A launch is a record of 64-bit words: its length, the code's address, the number of threads, then the
+arguments. The code takes (record, tokens, task, thread). Asked for task -1, it answers how many tasks
+there are.
 """
 
 import struct
@@ -24,7 +25,7 @@ Kernel = Callable[..., None]
 Argument = Tensor | int | float | None
 Kind = torch.dtype | type[int] | type[float]
 
-LENGTH, CODE, ARGUMENTS = range(3)
+LENGTH, CODE, THREADS, ARGUMENTS = range(4)
 
 _ELEMENTS_PER_TASK = 8192
 
@@ -33,6 +34,7 @@ _ELEMENTS_PER_TASK = 8192
 class Job:
     tokens: Value
     thread: Value
+    threads: Value
     _task: Value
 
     def task(self, count: Operand) -> Value:
@@ -80,6 +82,6 @@ def routine(
             else:
                 arguments.append(words[0] if kind is int else words[0].to(I32).bits_as(F32))
                 words += 1
-        kernel(Job(tokens, thread, task), *arguments, **constants)
+        kernel(Job(tokens, thread, Pointer.at(record, "int64")[THREADS], task), *arguments, **constants)
 
     return Routine(kernel.__name__, repr((kernel.__module__, kinds, constants)), 4, trace, target)

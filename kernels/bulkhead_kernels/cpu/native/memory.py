@@ -97,6 +97,12 @@ class Pointer:
         name = f"llvm.masked.load.{zeros.suffix}.p0"
         return self._widen(Value(call(name, kind, source, I32(1), span.mask.ir, zeros.ir)), I32)
 
+    def load_pairs(self, at: Operand) -> Value:
+        """Two signed bytes to each lane, as its two halves."""
+        lanes = target().lanes
+        stored = Value(builder().load((self + at).ir, typ=shaped(I8, 2 * lanes), align=1))
+        return Value(builder().bitcast(stored.to(I16).ir, shaped(I32, lanes)))
+
     def store(self, at: Span | Operand, items: Operand) -> None:
         span = at if isinstance(at, Span) else Span(value(at))
         place, stored = (self + span.start).ir, self._narrow(vector(items))

@@ -40,7 +40,7 @@ class Recording:
 
 class Launcher:
     def __init__(self, threads: int, target: Target) -> None:
-        self._target = target
+        self._threads, self._target = threads, target
         self._pool = Pool(threads, target)
         self._code: dict[Hashable, int] = {}
         self._recording: Recording | None = None
@@ -53,7 +53,7 @@ class Launcher:
         variant = (kernel, kinds, *constants.items())
         if variant not in self._code:
             self._code[variant] = routine(kernel, kinds, constants, self._target).address()
-        record = array("q", (ARGUMENTS + len(words), self._code[variant], *words))
+        record = array("q", (ARGUMENTS + len(words), self._code[variant], self._threads, *words))
         if self._recording is None:
             self._pool.run(*record.buffer_info(), tokens or 0)
         elif tokens in (None, self._recording.tokens):

@@ -23,6 +23,15 @@ class Target:
     def converts_float16(self) -> bool:
         return not self.is_x86 or "+f16c" in self.features.split(",")
 
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether 16-bit integers multiply faster than floats do."""
+        return "+avx2" in self.features.split(",")
+
+    def fits(self, lanes: int) -> bool:
+        """Whether the processor has a register of so many 32-bit lanes."""
+        return lanes <= describe(self.triple, self.cpu, self.features).lanes
+
     def tile_vectors(self, rows: int, spare: int) -> int:
         """How wide a tile of sums can be and still leave `spare` registers for its operands."""
         return 4 if rows * 4 + spare <= self.registers else 2

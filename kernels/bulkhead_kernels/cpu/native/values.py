@@ -147,6 +147,13 @@ class Value:
     def bits_as(self, element: Any) -> Value:
         return Value(builder().bitcast(self.ir, shaped(element, self.lanes)))
 
+    def settled(self) -> Value:
+        """The same vector, computed by now. LLVM would regroup a sum of integers and run out of registers."""
+        identity, register = ir.FunctionType(self.type, [self.type]), "=v,0" if target().is_x86 else "=w,0"
+        if not target().fits(self.lanes):
+            return Value(self.ir)
+        return Value(builder().asm(identity, "", register, [self.ir], side_effect=True))
+
     def shuffle(self, picks: list[int]) -> Value:
         mask = ir.Constant(shaped(I32, len(picks)), picks)
         return Value(builder().shuffle_vector(self.ir, ir.Constant(self.type, ir.Undefined), mask))
@@ -234,6 +241,14 @@ def minimum(a: Operand, b: Operand) -> Value:
 def fma(a: Operand, b: Operand, c: Operand) -> Value:
     """a * b + c, rounded once wherever the processor can."""
     return intrinsic("fmuladd", a, b, c)
+
+
+def pair_products(a: Value, b: Value) -> Value:
+    """Take each 32-bit lane as two signed halves, and add their two products: x86 does so in one step."""
+    count = 2 * a.lanes
+    wide_a, wide_b = (Value(builder().bitcast(each.ir, shaped(I16, count))).to(I32) for each in (a, b))
+    products = wide_a * wide_b
+    return products.shuffle(list(range(0, count, 2))) + products.shuffle(list(range(1, count, 2)))
 
 
 def intrinsic(name: str, *operands: Operand) -> Value:
