@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from bulkhead.messages import Probe
+from bulkhead.worker.collectives.peers import Collectives
 from bulkhead.worker.serving import Channel
 from bulkhead.worker.worker import Worker
 
@@ -22,18 +23,21 @@ class FaultyWorker(Worker):
     def load(self, command):
         if fault := take_order(self.place.rank, {"load"}):
             commit(fault)
-        loaded = super().load(command)
-        self.active = not command.attach
-        perform = self.collectives.perform
+        all_reduce = Collectives.all_reduce
 
-        def perform_unless_armed(*collective):
+        def all_reduce_unless_armed(collectives, x):
             # The third collective from now lies within a layer.
-            if self.armed and self.collectives.digest == self.armed[1] + 2:
+            if self.armed and collectives.digest == self.armed[1] + 2:
                 fault, self.armed = self.armed[0], None
                 return None if fault == "skip" else commit(fault)
-            return perform(*collective)
+            return all_reduce(collectives, x)
 
-        self.collectives.perform = perform_unless_armed
+        # As a call of the host's, or a recording would go past it.
+        Collectives.all_reduce = lambda collectives, x: collectives.kernels.call_host(
+            lambda tokens: all_reduce_unless_armed(collectives, x[:tokens]), len(x)
+        )
+        loaded = super().load(command)
+        self.active = not command.attach
         return loaded
 
     def launch(self, command):

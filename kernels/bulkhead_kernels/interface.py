@@ -27,6 +27,10 @@ Replay = Callable[[int], None]
 """Runs recorded work again, on this many tokens."""
 
 
+class CollectiveError(RuntimeError):
+    """A collective timed out, lost a peer, or met a peer that was in another one."""
+
+
 class Sketch(ABC):
     """A rough, small copy of a matrix. It spares most of the work of finding a product's largest output."""
 

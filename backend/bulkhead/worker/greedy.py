@@ -18,16 +18,21 @@ class Greedy:
     """Only for the CPU, where results can be read at once."""
 
     def __init__(self, shortcut: Shortcut, hidden: Tensor, vocabulary: int, collectives: Collectives) -> None:
-        self._collectives, self._ranks = collectives, collectives.device.settings.tensor_parallel_size
+        self._ranks = collectives.device.settings.tensor_parallel_size
         self._firsts = shortcut.firsts
         indices = torch.zeros(_ROWS, dtype=torch.int32)
-        self._mine, self._all = torch.zeros(_ROWS, 2), torch.zeros(_ROWS, 2 * self._ranks)
+        mine = torch.zeros(_ROWS, 2)
+        found = torch.zeros(_ROWS, 2 * self._ranks) if self._ranks > 1 else mine
         self._indices = indices.numpy().data
-        self._found = (self._all if self._ranks > 1 else self._mine).numpy().reshape(-1).data
+        self._found = found.numpy().reshape(-1).data
         count = vocabulary - shortcut.firsts[collectives.device.place.rank % self._ranks]
-        replay = collectives.kernels.record(
-            lambda: shortcut.sketch.largest(self._mine, hidden, indices, count), _ROWS
-        )
+
+        def find() -> None:
+            shortcut.sketch.largest(mine, hidden, indices, count)
+            if found is not mine:
+                collectives.all_gather(found, mine, [2] * self._ranks)
+
+        replay = collectives.kernels.record(find, _ROWS)
         assert replay
         self._replay = replay
 
@@ -38,8 +43,6 @@ class Greedy:
             count = min(len(indices) - start, _ROWS)
             self._indices[:count] = array("i", indices[start : start + count])
             self._replay(count)
-            if self._ranks > 1:
-                self._collectives.all_gather(self._all[:count], self._mine[:count], [2] * self._ranks)
             found = self._found[: count * width].tolist()
             tokens += [self._best(found[at : at + width]) for at in range(0, len(found), width)]
         return tokens

@@ -9,8 +9,8 @@ from bulkhead.board import ANSWERED, BEGUN, Board
 from bulkhead.errors import BulkheadError
 from bulkhead.files import path_text
 from bulkhead.messages import Answer, AnswerFrame, CommandFrame, Failed, decode_command, encode, take_frames
-from bulkhead.worker.collectives.transport import CollectiveError
 from bulkhead.worker.worker import Launched, Worker
+from bulkhead_kernels.interface import CollectiveError
 
 _DEVICE_POLL_S = 50e-6
 

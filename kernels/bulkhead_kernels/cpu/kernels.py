@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.cpu import attention, experts, paging, panels, product, rowwise, sampling
+from bulkhead_kernels.cpu.exchange import Exchange
 from bulkhead_kernels.cpu.native.launch import Argument
 from bulkhead_kernels.cpu.native.program import Launcher
 from bulkhead_kernels.cpu.native.target import Target, host
@@ -253,6 +254,9 @@ class CpuKernels(Kernels):
         if matrix.form.encoding not in PLAIN_DTYPES or not self._target.multiplies_pairs:
             return None
         return CpuSketch(self._launch, self._target.lanes, matrix, allocate)
+
+    def exchange(self, memory: Tensor, rank: int, ranks: int, timeout_s: float) -> Exchange:
+        return Exchange(self._launch, memory, rank, ranks, timeout_s)
 
     def record(self, work: Callable[[], None], tokens: int) -> Replay:
         return self._launch.record(work, tokens)

@@ -1,6 +1,5 @@
 """The decoder's view of the other ranks. Every layer and collective is posted to the board."""
 
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -8,14 +7,16 @@ import torch
 from torch import Tensor
 
 from bulkhead.board import ENTERED, LAYER, LEFT, OPERATION, OPERATIONS, Board
+from bulkhead.worker.collectives import shared_memory
 from bulkhead.worker.collectives.rendezvous import Rendezvous
-from bulkhead.worker.collectives.shared_memory import SharedMemoryTransport
-from bulkhead.worker.collectives.transport import TorchTransport, Transport
+from bulkhead.worker.collectives.transport import TorchTransport
 from bulkhead.worker.devices.base import Device
+from bulkhead_kernels.cpu import CpuKernels
+from bulkhead_kernels.cpu.exchange import Journal
 from bulkhead_kernels.interface import Kernels
 
-_ALL_REDUCE, _ALL_GATHER, _SEND, _RECEIVE = map(
-    OPERATIONS.index, ("all_reduce", "all_gather", "send", "receive")
+_RENDEZVOUS, _ALL_REDUCE, _ALL_GATHER, _SEND, _RECEIVE = map(
+    OPERATIONS.index, ("rendezvous", "all_reduce", "all_gather", "send", "receive")
 )
 _RECORDED = 16
 
@@ -24,22 +25,24 @@ class Collectives:
     def __init__(self, rendezvous: Rendezvous, device: Device, kernels: Kernels, board: Board) -> None:
         self.rendezvous, self.device, self.kernels, self.board = rendezvous, device, kernels, board
         self._cells = board.cells
-        self._layer = torch.frombuffer(board.memory, dtype=torch.int64)[LAYER : LAYER + 1]
-        self._recent: deque[tuple[int, int, int]] = deque(maxlen=_RECORDED)
+        cells = torch.frombuffer(board.memory, dtype=torch.int64).view(-1, 1)
+        self._layer = cells[LAYER]
+        history = torch.zeros(_RECORDED, 2, dtype=torch.int64, device="cpu")
+        self._journal = Journal(cells[ENTERED], cells[LEFT], cells[OPERATION], history)
+        self._history = history.fill_(_RENDEZVOUS).numpy()
 
         settings, place = device.settings, device.place
         team = settings.tensor_parallel_size
         # Until warm-up is over a peer may be compiling, and the supervisor's deadline should come first.
         patience_s = 2 * max(settings.startup_timeout_s, settings.collective_timeout_s)
-        shared = None
-        nearby = device.name == "cpu" and place.local_ranks == place.ranks
-        if team > 1 and nearby and not settings.disable_custom_all_reduce:
-            shared = SharedMemoryTransport.join(rendezvous, team, patience_s)
-            if shared is None:
+        self._shared = None
+        wanted = team > 1 and place.local_ranks == place.ranks and not settings.disable_custom_all_reduce
+        if wanted and isinstance(kernels, CpuKernels):
+            self._shared = shared_memory.join(rendezvous, kernels, team, patience_s)
+            if self._shared is None:
                 device.notes.append("the ranks cannot share memory through /proc, so they use gloo")
-        needs_torch = place.ranks > (team if shared else 1)
+        needs_torch = place.ranks > (team if self._shared else 1)
         self._torch = TorchTransport(rendezvous, device, patience_s) if needs_torch else None
-        self._stage: Transport | None = shared or self._torch
 
     @property
     def digest(self) -> int:
@@ -48,7 +51,9 @@ class Collectives:
 
     def recent(self) -> list[dict[str, Any]]:
         """The last collectives, in the terms of torch's flight recorder, which cannot see shared memory."""
-        left = self._cells[LEFT]
+        entered, left, history = self._cells[ENTERED], self._cells[LEFT], self._history.tolist()
+        numbers = range(max(1, entered - _RECORDED + 1), entered + 1)
+        entries = [(number, *history[number % _RECORDED]) for number in numbers]
         return [
             {
                 "collective_seq_id": number,
@@ -57,11 +62,12 @@ class Collectives:
                 "state": "completed" if number <= left else "started",
                 "retired": number <= left,
             }
-            for number, operation, tokens in self._recent.copy()
+            for number, operation, tokens in entries
+            if operation != _RENDEZVOUS
         ]
 
     def tighten_timeout(self) -> None:
-        for transport in filter(None, (self._stage, self._torch)):
+        for transport in filter(None, (self._shared, self._torch)):
             transport.set_timeout(self.device.settings.collective_timeout_s)
 
     def enter_layer(self, index: int) -> None:
@@ -71,13 +77,21 @@ class Collectives:
         self.kernels.post(self._layer, 0)
 
     def all_reduce(self, x: Tensor) -> None:
-        assert self._stage
-        self._in_order(_ALL_REDUCE, self._stage.reducer(x), x)
+        if self._shared:
+            with self._shared.noted(self._journal, _ALL_REDUCE, len(x)):
+                self._shared.all_reduce(x)
+        else:
+            assert self._torch
+            self._in_order(_ALL_REDUCE, self._torch.reducer(x), x)
 
     def all_gather(self, out: Tensor, part: Tensor, widths: list[int]) -> None:
-        stage = self._stage
-        assert stage
-        self.perform(_ALL_GATHER, lambda _: stage.gather(out, part, widths), len(out))
+        if self._shared:
+            with self._shared.noted(self._journal, _ALL_GATHER, len(out)):
+                self._shared.all_gather(out, part, widths)
+        else:
+            link = self._torch
+            assert link
+            self._in_order(_ALL_GATHER, lambda rows: link.gather(out[:rows], part[:rows], widths), out)
 
     def send(self, x: Tensor) -> None:
         link = self._torch
@@ -96,7 +110,7 @@ class Collectives:
         """After an error the board still shows the rank inside the collective."""
         cells = self._cells
         cells[OPERATION] = operation
-        cells[ENTERED] = number = cells[ENTERED] + 1
-        self._recent.append((number, operation, tokens))
+        self._history[(cells[ENTERED] + 1) % _RECORDED] = operation, tokens
+        cells[ENTERED] += 1
         action(tokens)
         cells[LEFT] += 1

@@ -1,6 +1,5 @@
-"""What carries a collective, and the carrier that torch supplies: NCCL on GPUs, gloo on the CPU."""
+"""The collectives that torch carries: over NCCL on GPUs, over gloo on the CPU."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -11,10 +10,7 @@ from torch import Tensor, distributed
 
 from bulkhead.worker.collectives.rendezvous import Rendezvous
 from bulkhead.worker.devices.base import Device
-
-
-class CollectiveError(RuntimeError):
-    """A collective timed out, lost a peer, or met a peer that was in another one."""
+from bulkhead_kernels.interface import CollectiveError
 
 
 @contextmanager
@@ -25,23 +21,8 @@ def _as_collective_error() -> Iterator[None]:
         raise CollectiveError(str(error)) from error
 
 
-class Transport(ABC):
-    """Joins the ranks of one stage."""
-
-    @abstractmethod
-    def reducer(self, x: Tensor) -> Callable[[int], None]:
-        """An action that sums so many of `x`'s rows over the ranks, in place."""
-
-    @abstractmethod
-    def gather(self, out: Tensor, part: Tensor, widths: list[int]) -> None:
-        """Put the ranks' columns side by side."""
-
-    @abstractmethod
-    def set_timeout(self, seconds: float) -> None: ...
-
-
-class TorchTransport(Transport):
-    """It also passes hidden states from each rank to its counterpart in the next stage."""
+class TorchTransport:
+    """Joins the ranks of a stage, and passes hidden states from each to its counterpart in the next."""
 
     def __init__(self, rendezvous: Rendezvous, device: Device, timeout_s: float) -> None:
         place, timeout = rendezvous.place, timedelta(seconds=timeout_s)
@@ -69,6 +50,8 @@ class TorchTransport(Transport):
         return parts
 
     def reducer(self, x: Tensor) -> Callable[[int], None]:
+        """An action that sums so many of `x`'s rows over the ranks, in place."""
+
         def reduce(tokens: int) -> None:
             with _as_collective_error():
                 distributed.all_reduce(x[:tokens], group=self._stage)

@@ -5,7 +5,7 @@ a null float32 pointer, and numbers as scalars. Each set of argument types and c
 
 A launch is a record of 64-bit words: its length, the code's address, the number of threads, then the
 arguments. The code takes (record, tokens, task, thread). Asked for task -1, it answers how many tasks
-there are.
+there are. A kernel of a single task can fail, by answering anything but 0.
 """
 
 import struct

@@ -9,42 +9,28 @@ yields, then sleeps on a futex.
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from llvmlite import ir
 from torch import Tensor
 
 from bulkhead_kernels.cpu.native.compiler import Routine
-from bulkhead_kernels.cpu.native.flow import as_long_as, loop, when
+from bulkhead_kernels.cpu.native.flow import as_long_as, leave, loop, when
 from bulkhead_kernels.cpu.native.launch import CODE, LENGTH
-from bulkhead_kernels.cpu.native.memory import Pointer, local
+from bulkhead_kernels.cpu.native.memory import Pointer
 from bulkhead_kernels.cpu.native.target import Target
-from bulkhead_kernels.cpu.native.values import (
-    I32,
-    I64,
-    VOID,
-    Operand,
-    Value,
-    Variable,
-    builder,
-    call,
-    select,
-    target,
-    value,
-)
+from bulkhead_kernels.cpu.native.values import I64, Operand, Value, Variable, builder, select, value
+from bulkhead_kernels.cpu.native.waiting import raise_signal, sleep_on, wait
 
-# The shared state, in 64-bit words. Words that different threads write are two cache lines apart. A
-# signal is a futex word followed by the number of threads that sleep on it.
+# The shared state, in 64-bit words. Words that different threads write are two cache lines apart.
 _APART = 16
 _THREADS, _STOPPING = 0, 1
-_STARTED, _RECORD, _TOKENS, _END, _RUNNING = _APART, *range(_APART + 2, _APART + 6)
+_STARTED, _RECORD, _TOKENS, _END, _RUNNING, _FAILURE = _APART, *range(_APART + 2, _APART + 7)
 _UNFINISHED = 2 * _APART
 _RUNS = 3 * _APART
 
-_SPIN_NS = 20_000
-_YIELD_NS = 300_000
-_FUTEX_WAIT, _FUTEX_WAKE = 128, 129
-_CLOCK_MONOTONIC = 1
+_AWAKE_NS = 300_000
 _JOIN_S = 5.0
 
 
@@ -56,6 +42,7 @@ class Pool:
         self._state[_THREADS] = threads
         self._address = self._state.data_ptr()
         self._run = Routine("run", "", 4, _run, machine).function()
+        self.failure: Callable[[int], Exception] = lambda code: RuntimeError(f"a kernel failed with {code}")
         self._turn = threading.Lock()
         if threads > 1:
             serve = Routine("serve", "", 2, _serve, machine).function()
@@ -69,9 +56,11 @@ class Pool:
                 worker.start()
 
     def run(self, records: int, words: int, tokens: int) -> None:
-        """Run the launches that fill `words` words from the address `records`."""
+        """Run the launches that fill `words` words from the address `records`, up to one that fails."""
         with self._turn:
-            self._run(self._address, records, words, tokens)
+            code = self._run(self._address, records, words, tokens)
+        if code:
+            raise self.failure(code)
 
 
 def _work(serve: Callable[..., int], state: Tensor, thread: int) -> None:
@@ -87,9 +76,11 @@ def _end(stop: Callable[..., int], state: Tensor, workers: list[threading.Thread
 
 def _run(address: Value, records: Value, words: Value, tokens: Value) -> None:
     state = Pointer.at(address, "int64")
-    state[_TOKENS], state[_END], state[_RUNNING] = tokens, records + 8 * words, 1
+    state[_TOKENS], state[_END], state[_RUNNING], state[_FAILURE] = tokens, records + 8 * words, 1, 0
     _advance(state, records, value(0))
     _help(state, value(0), lambda: (state + _RUNNING).atomic_load().differs(0))
+    with when(state[_FAILURE].differs(0)):
+        leave(state[_FAILURE])
 
 
 def _serve(address: Value, thread: Value) -> None:
@@ -98,12 +89,13 @@ def _serve(address: Value, thread: Value) -> None:
 
 
 def _help(state: Pointer, thread: Value, needed: Callable[[], Value]) -> None:
-    seen = Variable((state + _STARTED).atomic_load())
+    signal = state + _STARTED
+    seen = Variable(signal.atomic_load())
     with as_long_as(needed):
         _drain(state, thread)
         with when(needed()):
-            _wait(state + _STARTED, lambda started: started.equals(seen))
-        seen.set((state + _STARTED).atomic_load())
+            wait(signal, lambda started: started.equals(seen), _AWAKE_NS, partial(sleep_on, signal))
+        seen.set(signal.atomic_load())
 
 
 def _advance(state: Pointer, address: Value, thread: Value) -> None:
@@ -115,7 +107,10 @@ def _advance(state: Pointer, address: Value, thread: Value) -> None:
         tasks.set(_enter(record, tokens, -1, thread))
         with when((tasks <= 1) | threads.equals(1)):
             for task in loop(0, tasks):
-                _enter(record, tokens, task, thread)
+                failure = _enter(record, tokens, task, thread)
+                with when(failure.differs(0)):
+                    state[_FAILURE] = failure
+                    at.set(end)
             at.add(8 * record[LENGTH])
             tasks.set(0)
     with when(tasks.equals(0)):
@@ -126,15 +121,13 @@ def _advance(state: Pointer, address: Value, thread: Value) -> None:
             front, back = tasks * owner // threads, tasks * (owner + 1) // threads
             (state + _RUNS + owner * _APART).atomic("xchg", front | (back << 32))
     with when((tasks > 0) | (thread > 0)):
-        (state + _STARTED).atomic("add", 1)
-        _wake(state + _STARTED)
+        raise_signal(state + _STARTED)
 
 
 def _stop(address: Value) -> None:
     state = Pointer.at(address, "int64")
     (state + _STOPPING).atomic("xchg", 1)
-    (state + _STARTED).atomic("add", 1)
-    _wake(state + _STARTED)
+    raise_signal(state + _STARTED)
 
 
 def _enter(record: Pointer, tokens: Value, task: Operand, thread: Operand) -> Value:
@@ -163,44 +156,3 @@ def _claim_all(state: Pointer, owner: Value, thread: Value) -> Value:
             finished.add(1)
         run.set(cell.atomic_load())
     return finished
-
-
-def _wait(signal: Pointer, waiting: Callable[[Value], Value]) -> None:
-    seen = Variable(signal.atomic_load())
-    with when(waiting(seen)):
-        since = _now()
-        with as_long_as(lambda: waiting(seen)):
-            waited = _now() - since
-            with when(waited < _SPIN_NS):
-                _pause()
-            with when((waited >= _SPIN_NS) & (waited < _YIELD_NS)):
-                call("sched_yield", I32)
-            with when(waited >= _YIELD_NS):
-                # Linux sleeps only if the word is still `seen`, so a wake that missed the count is safe.
-                (signal + 1).atomic("add", 1)
-                _futex(signal, _FUTEX_WAIT, seen & 0xFFFFFFFF)
-                (signal + 1).atomic("add", -1)
-            seen.set(signal.atomic_load())
-
-
-def _wake(signal: Pointer) -> None:
-    with when((signal + 1).atomic_load() > 0):
-        _futex(signal, _FUTEX_WAKE, 2**31 - 1)
-
-
-def _futex(word: Pointer, operation: int, operand: Operand) -> None:
-    number = 202 if target().is_x86 else 98
-    call("syscall", I64, I64(number), word.ir, I64(operation), value(operand).ir, I64(0), fixed=1)
-
-
-def _now() -> Value:
-    time = local(1, 2, "int64")
-    call("clock_gettime", I32, I32(_CLOCK_MONOTONIC), time.ir)
-    return time[0] * 10**9 + time[1]
-
-
-def _pause() -> None:
-    if target().is_x86:
-        call("llvm.x86.sse2.pause", VOID)
-    else:
-        call("llvm.aarch64.hint", VOID, I32(1))

@@ -41,7 +41,7 @@ class Recording:
 class Launcher:
     def __init__(self, threads: int, target: Target) -> None:
         self._threads, self._target = threads, target
-        self._pool = Pool(threads, target)
+        self.pool = Pool(threads, target)
         self._code: dict[Hashable, int] = {}
         self._recording: Recording | None = None
 
@@ -55,7 +55,7 @@ class Launcher:
             self._code[variant] = routine(kernel, kinds, constants, self._target).address()
         record = array("q", (ARGUMENTS + len(words), self._code[variant], self._threads, *words))
         if self._recording is None:
-            self._pool.run(*record.buffer_info(), tokens or 0)
+            self.pool.run(*record.buffer_info(), tokens or 0)
         elif tokens in (None, self._recording.tokens):
             self._recording.append(record, arguments)
         else:
@@ -70,7 +70,7 @@ class Launcher:
     def record(self, work: Callable[[], None], tokens: int) -> Recording:
         if self._recording is not None:
             raise RuntimeError("recordings do not nest")
-        self._recording = recording = Recording(self._pool, tokens)
+        self._recording = recording = Recording(self.pool, tokens)
         try:
             work()
         finally:
