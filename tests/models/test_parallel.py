@@ -36,7 +36,7 @@ def test_more_ranks_than_heads_are_refused(config_of):
 
 @pytest.mark.parametrize(
     ("vocab_size", "stages", "counts"),
-    [(10, 2, [4, 3]), (10, 3, [2, 3, 2]), (2000, 2, [5, 2]), (10**6, 7, [1] * 7)],
+    [(10, 2, [4, 3]), (10, 3, [2, 3, 2]), (2000, 2, [4, 3]), (4000, 2, [5, 2]), (10**6, 7, [1] * 7)],
 )
 def test_stages_cover_the_layers_and_the_last_has_fewer_for_its_head(tiny_llama, vocab_size, stages, counts):
     model = families.describe(tiny_llama, Settings(model=str(tiny_llama)))

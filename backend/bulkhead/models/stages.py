@@ -13,12 +13,15 @@ def check_stages(model: Description, stages: int) -> None:
 
 
 def layers_of(model: Description, stage: int, stages: int) -> range:
-    """Stages hold about equal weights. The last also has the output layer, and so fewer of the others."""
+    """The last stage also has the output layer, and so fewer of the others.
+
+    That layer counts for half of its weights, since all but one of a prompt's tokens skip it.
+    """
     check_stages(model, stages)
     count, experts = len(model.layers), model.layers[-1].experts
     sizes = [sum(projection.sections) * projection.inputs for projection in model.projections()]
     mixture = 3 * experts.count * experts.inner_size * model.hidden_size if experts else sum(sizes[2:])
-    head = model.vocab_size * model.output_size / (sum(sizes[:2]) + mixture)
+    head = model.vocab_size * model.output_size / (sum(sizes[:2]) + mixture) / 2
     last = max(1, round((count + head) / stages - head))
     if stage == stages - 1:
         return range(count - last if stage else 0, count)
