@@ -56,19 +56,35 @@ class Decoder:
 
     def forward(self, tokens: Tensor, batch: Batch, slots: Tensor | None) -> Tensor:
         """Each token's hidden state after this stage, in a buffer that the next call overwrites."""
+        self.begin(tokens, batch, slots)
+        return self.complete(len(tokens), slots)
+
+    def begin(self, tokens: Tensor, batch: Batch, slots: Tensor | None) -> None:
+        """The pass up to its last attention. After that no token has any part in another's state."""
         residual = _rows(self._residual, len(tokens), self._model.hidden_size)
         if self._share.stage:
             self._peers.receive(residual)
         else:
             self._embed(residual, tokens, batch)
-        change = None
-        for layer, cache, rope in zip(self._weights.layers, self._caches, self._ropes, strict=True):
+        change, layers = None, self._weights.layers
+        for layer, cache, rope in zip(layers, self._caches, self._ropes, strict=True):
             self._peers.enter_layer(layer.index)
-            x = self._enter(residual, change, layer.attention_norm)
-            change = self._attend(x, layer, cache, rope, batch, slots)
-            change = self._leave(residual, change, layer.attention_out_norm, layer.attention_norm)
-            x = self._enter(residual, change, layer.mlp_norm)
-            change = self._leave(residual, self._feed(x, layer, slots), layer.down_norm, layer.mlp_norm)
+            self._attend(
+                self._enter(residual, change, layer.attention_norm), layer, cache, rope, batch, slots
+            )
+            if layer is not layers[-1]:
+                change = self._after_attention(residual, layer, slots)
+
+    def keep(self, indices: Tensor) -> None:
+        """Between `begin` and `complete`, move these tokens to the front, so that the others can be left."""
+        widths = (self._model.hidden_size, self._weights.layers[-1].attention_out.inputs)
+        for buffer, width in zip((self._residual, self._mixed), widths, strict=True):
+            rows = _rows(buffer, len(buffer) // width, width)
+            rows[: len(indices)] = rows.index_select(0, indices)
+
+    def complete(self, tokens: int, slots: Tensor | None) -> Tensor:
+        residual = _rows(self._residual, tokens, self._model.hidden_size)
+        change = self._after_attention(residual, self._weights.layers[-1], slots)
         if self._share.last:
             return self._finish(residual, change)
         if change is not None:
@@ -156,13 +172,19 @@ class Decoder:
         rope: Tensor | None,
         batch: Batch,
         slots: Tensor | None,
-    ) -> Tensor:
+    ) -> None:
         qkv = self._linear(self._expanded, x, layer.qkv, slots)
         self._kernels.rope_and_store(qkv, cache, batch, rope, layer.head_norms)
         mixed = _rows(self._mixed, len(x), layer.attention_out.inputs)
         rule = (layer.layer.scale, layer.layer.window, self._model.attention_cap)
         self._kernels.attention(mixed, qkv[:, : mixed.shape[1]], cache, batch, *rule)
-        return self._linear(self._change, mixed, layer.attention_out, slots)
+
+    def _after_attention(self, residual: Tensor, layer: LayerWeights, slots: Tensor | None) -> Tensor | None:
+        mixed = _rows(self._mixed, len(residual), layer.attention_out.inputs)
+        attended = self._linear(self._change, mixed, layer.attention_out, slots)
+        change = self._leave(residual, attended, layer.attention_out_norm, layer.attention_norm)
+        x = self._enter(residual, change, layer.mlp_norm)
+        return self._leave(residual, self._feed(x, layer, slots), layer.down_norm, layer.mlp_norm)
 
     def _feed(self, x: Tensor, layer: LayerWeights, slots: Tensor | None) -> Tensor:
         mlp, experts, activation = layer.mlp, layer.layer.experts, self._model.activation

@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -47,7 +48,7 @@ class Greedy:
             tokens += [self._best(found[at : at + width]) for at in range(0, len(found), width)]
         return tokens
 
-    def _best(self, found: list[float]) -> int:
+    def _best(self, found: Sequence[float]) -> int:
         logits = found[::2]
         best = max(logits)
         if not math.isfinite(best) or any(map(math.isnan, logits)):

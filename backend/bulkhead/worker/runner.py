@@ -8,6 +8,7 @@ import zlib
 from array import array
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -18,10 +19,30 @@ from bulkhead.worker.collectives.peers import Collectives
 from bulkhead.worker.greedy import Greedy
 from bulkhead.worker.inputs import NO_ADAPTER, HostInputs, Inputs
 from bulkhead.worker.logprobs import Scorer
+from bulkhead.worker.passes import AnySizePasses, SizedPasses
 from bulkhead.worker.sampler import Sampler
-from bulkhead_kernels.interface import Replay
 
 _SCORED_ROWS = 128
+
+
+class _Sampled(NamedTuple):
+    """For each token to be sampled: the index of the one before it in the step, its row and its position."""
+
+    indices: list[int]
+    rows: list[int]
+    positions: list[int]
+
+
+def _to_sample(step: Step) -> _Sampled:
+    sampled, end = _Sampled([], [], []), 0
+    for row, position, count, samples in zip(
+        step.rows, step.positions, step.counts, step.samples, strict=True
+    ):
+        end += count
+        sampled.indices.extend(range(end - samples, end))
+        sampled.rows.extend([row] * samples)
+        sampled.positions.extend(range(position + count - samples + 1, position + count + 1))
+    return sampled
 
 
 class Runner:
@@ -48,32 +69,32 @@ class Runner:
         self.sampler = Sampler(self._device, self._kernels, rows, max_model_len, vocab_size, vocabulary)
         self._greedy: Greedy | None = None
         self._scorer = Scorer(decoder, self._device, collectives.board)
-        self._recordings: dict[tuple[int, bool], tuple[Replay, Tensor]] = {}
-        self._graph_sizes: list[int] = []
+        passes = AnySizePasses if self._kernels.replays_any_batch else SizedPasses
+        self._passes = passes(decoder, self._inputs, collectives)
 
     def record(self, batches: list[list[int]], graph_sizes: list[int]) -> None:
         """Run `batches`, so that all kernels are compiled, and record what the kernels can replay."""
-        for adapted in (False, True)[: 1 + self._settings.enable_lora]:
-            if self._kernels.replays_any_batch:
-                self._record(self._max_tokens, adapted)
-                continue
+        passes, shortcut = self._passes, self.decoder.shortcut
+        kinds = (False, True)[: 1 + self._settings.enable_lora]
+        if isinstance(passes, AnySizePasses):
+            for adapted in kinds:
+                passes.record(self._max_tokens, adapted)
+            # Ranks on unlike processors must still take the same way, since each way has its collective.
+            if all(self._collectives.rendezvous.gather(bool(shortcut) or not self._samples)) and shortcut:
+                self._greedy = Greedy(shortcut, passes.hidden, self._vocabulary, self._collectives)
+            return
+        for adapted in kinds:
             for counts in batches:
                 self._rehearse(counts, adapted)
             # The largest first: the smaller ones then fit in its memory.
             for size in reversed(graph_sizes):
                 self._rehearse([1] * size, adapted)
-                self._record(size, adapted)
+                passes.record(size, adapted)
         # Scoring and guesses give the output layer more rows than there are sequences.
-        for counts in [] if self._kernels.replays_any_batch else batches:
-            hidden = self._hidden_states(scratch_step(self._scratch, counts))
+        for counts in batches:
+            hidden, _ = self._hidden_states(scratch_step(self._scratch, counts), None)
             if self._samples:
                 self.decoder.logits(hidden[: min(sum(counts), _SCORED_ROWS)])
-        self._graph_sizes = [size for size in graph_sizes if (size, False) in self._recordings]
-        # Ranks on unlike processors must still take the same way, since each way has its collective.
-        shortcut = self.decoder.shortcut
-        if all(self._collectives.rendezvous.gather(bool(shortcut) or not self._samples)) and shortcut:
-            _, hidden = self._recordings[self._max_tokens, False]
-            self._greedy = Greedy(shortcut, hidden, self._vocabulary, self._collectives)
 
     def _rehearse(self, counts: list[int], adapted: bool) -> None:
         self._collectives.board.tick()
@@ -81,38 +102,27 @@ class Runner:
         self.run(scratch_step(self._scratch, counts))
         self._row_slots[self._scratch] = NO_ADAPTER
 
-    def _record(self, tokens: int, adapted: bool) -> None:
-        hidden: list[Tensor] = []
-        replay = self._kernels.record(
-            lambda: hidden.append(self._forward(tokens, tokens, 1, adapted)), tokens
-        )
-        if replay:
-            self._recordings[tokens, adapted] = (replay, hidden[-1])
-
-    def _forward(self, tokens: int, sequences: int, longest: int, adapted: bool) -> Tensor:
-        inputs = self._inputs
-        batch, slots = inputs.batch(tokens, sequences, longest), inputs.slots[:tokens] if adapted else None
-        hidden = self.decoder.forward(inputs.tokens[:tokens], batch, slots)
-        self._collectives.leave_layers()
-        return hidden
-
     def run(self, step: Step) -> Callable[[], Stepped]:
         self._admit(step)
-        hidden = self._hidden_states(step)
+        sampled = _to_sample(step)
+        wants_all = step.scores or step.pools or not self._samples
+        hidden, narrowed = self._hidden_states(step, None if wants_all else sampled.indices)
+        if narrowed:
+            sampled.indices[:] = range(len(sampled.indices))
         if not self._samples:
             return partial(Stepped, self._collectives.digest)
         scores = [self._scorer.score(hidden, score) for score in step.scores]
         pools = [self._scorer.pool(hidden, pool) for pool in step.pools]
-        tokens, logprobs = self._sample(step, hidden)
+        tokens, logprobs = self._sample(sampled, step.masks, hidden)
         collectives = self._collectives.digest
 
         def answer() -> Stepped:
-            sampled = tokens()
-            digest = zlib.crc32(array("i", sampled), collectives)
+            chosen = tokens()
+            digest = zlib.crc32(array("i", chosen), collectives)
             if not self._reports:
                 return Stepped(digest)
             return Stepped(
-                digest, sampled, logprobs(), [read() for read in scores], [p.tolist() for p in pools]
+                digest, chosen, logprobs(), [read() for read in scores], [p.tolist() for p in pools]
             )
 
         return answer
@@ -124,46 +134,27 @@ class Runner:
         if step.blocks:
             self._inputs.add_blocks(step.blocks)
 
-    def _hidden_states(self, step: Step) -> Tensor:
-        tokens, sequences = len(step.tokens), len(step.rows)
+    def _hidden_states(self, step: Step, wanted: list[int] | None) -> tuple[Tensor, bool]:
         adapted = any(self._row_slots[row] != NO_ADAPTER for row in step.rows)
-        if self._kernels.replays_any_batch:
-            size, padding = self._max_tokens, 0
-        else:
-            fitting = (size for size in self._graph_sizes if size >= tokens == sequences)
-            size = next(fitting, 0)
-            padding = max(0, size - tokens)
-        rows = self._inputs.write(step, padding)
+        rows = self._inputs.write(step, self._passes.padding(step, adapted))
         self.sampler.observe(step.rows, rows, self._inputs.columns)
-        if recording := self._recordings.get((size, adapted)):
-            replay, hidden = recording
-            replay(tokens + padding)
-            return hidden
-        return self._forward(tokens, sequences, max(step.counts), adapted)
+        return self._passes.run(step, adapted, wanted)
 
-    def _sample(self, step: Step, hidden: Tensor) -> tuple[Callable[[], list[int]], Scorer.ByIndex]:
-        indices: list[int] = []
-        rows: list[int] = []
-        positions: list[int] = []
-        end = 0
-        for row, position, count, samples in zip(
-            step.rows, step.positions, step.counts, step.samples, strict=True
-        ):
-            end += count
-            indices += range(end - samples, end)
-            rows += [row] * samples
-            positions += range(position + count - samples + 1, position + count + 1)
+    def _sample(
+        self, sampled: _Sampled, masks: dict[int, bytes], hidden: Tensor
+    ) -> tuple[Callable[[], list[int]], Scorer.ByIndex]:
+        indices, rows, positions = sampled
         if not indices:
             return list, dict
-        if self._greedy and not step.masks and self.sampler.wants_only_the_largest(rows):
+        if self._greedy and not masks and self.sampler.wants_only_the_largest(rows):
             assert isinstance(self._inputs, HostInputs)
             chosen = self._greedy.tokens(indices)
             self._inputs.note_known(rows, chosen)
             return lambda: chosen, dict
-        if len(indices) < end:
+        if indices[-1] >= len(indices):
             hidden = hidden.index_select(0, self._device.upload(np.array(indices, np.int32)))
         logits = self.decoder.logits(hidden[: len(indices)])
         rank = self._scorer.before_sampling(logits, [self.sampler.logprobs(row) for row in rows])
-        tokens = self.sampler.sample(logits, rows, positions, step.masks)
+        tokens = self.sampler.sample(logits, rows, positions, masks)
         self._inputs.note_sampled(rows, tokens)
         return self._device.download(tokens).tolist, rank(tokens)

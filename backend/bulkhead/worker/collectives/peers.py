@@ -67,8 +67,9 @@ class Collectives:
         ]
 
     def tighten_timeout(self) -> None:
-        for transport in filter(None, (self._shared, self._torch)):
-            transport.set_timeout(self.device.settings.collective_timeout_s)
+        for transport in (self._shared, self._torch):
+            if transport:
+                transport.set_timeout(self.device.settings.collective_timeout_s)
 
     def enter_layer(self, index: int) -> None:
         self.kernels.post(self._layer, index + 1)
