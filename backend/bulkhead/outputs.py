@@ -37,6 +37,8 @@ class RequestOutput:
     prompt_logprobs: list[Logprobs | None] | None = None
     """In the first output only. The first token has none."""
     embedding: list[float] | None = None
+    first_prompt_token: str | None = None
+    """Beside `prompt_logprobs`: the text of the token that they leave out."""
 
     def extend(self, later: "RequestOutput") -> None:
         """Take in the next output of the same request."""

@@ -89,6 +89,24 @@ def test_long_prompt_has_openais_code(client):
     assert refused.value.code == "context_length_exceeded"
 
 
+@pytest.mark.parametrize(
+    ("route", "key", "more"),
+    [("embeddings", "input", {}), ("completions", "prompt", {}), ("completions", "prompt", {"stream": True})],
+)
+def test_an_error_names_the_entry_of_a_batch_that_caused_it(rig, route, key, more):
+    def error(entries, **change):
+        status, answer = rig.post(f"/v1/{route}", {"model": "llama", key: entries} | more | change)
+        assert status == 400
+        return answer["error"]
+
+    for entry in ("", [99_999], [1 << 40], "a" * 3000, "\ud800", 7, [1.5]):
+        assert error(["fine", entry])["message"].startswith(f"{key}[1]"), entry
+    assert error(["fine", "a" * 3000])["code"] == "context_length_exceeded"
+    assert error([""])["message"].startswith("the prompt is empty")
+    for_all = {"dimensions": 999} if route == "embeddings" else {"temperature": -1}
+    assert error(["a", "b"], **for_all)["message"].startswith(*for_all)
+
+
 def test_every_route_but_health_needs_the_key(rig):
     with connect(rig.address, API_KEY[:-1]) as stranger, pytest.raises(openai.AuthenticationError) as refused:
         stranger.models.list()

@@ -129,6 +129,26 @@ def test_echo_with_no_new_tokens_scores_the_prompt(client, checkpoint, tokenizer
     assert best == pytest.approx(scores[:-1].amax(-1).tolist(), abs=1e-3)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("keep", "kept"), [(6, "a time"), (1, "e"), (99, PROMPT)])
+def test_echo_of_a_truncated_text_scores_the_kept_tokens_where_they_stand(client, keep, kept, stream):
+    ask = {"model": "llm", "echo": True, "logprobs": 0, "max_tokens": 0}
+    (alone,) = client.completions.create(prompt=kept, **ask).choices
+    cut = {"extra_body": {"truncate_prompt_tokens": keep}}
+    answer = client.completions.create(prompt=PROMPT, stream=stream, **ask, **cut)
+    ((choice,),) = [chunk.choices for chunk in (answer if stream else [answer])]
+    found = choice.logprobs
+    assert (choice.text, found.tokens) == (PROMPT, list(kept))
+    assert found.text_offset == list(range(16 - len(kept), 16))
+    assert found.token_logprobs == pytest.approx(alone.logprobs.token_logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("prompt", ["aé", "aaé"])
+def test_echo_finds_the_first_token_before_a_character_of_several_tokens(client, prompt):
+    answer = client.completions.create(model="llm", prompt=prompt, echo=True, logprobs=0, max_tokens=0)
+    assert answer.choices[0].logprobs.tokens == [*prompt[:-1], "\ufffd", "\ufffd"]
+
+
 def test_streamed_echo_and_logprobs_add_up_to_the_whole(client, continued):
     ask = {"model": "llm", "prompt": PROMPT, "echo": True, "logprobs": 0, **GREEDY}
     (whole,) = client.completions.create(**ask).choices

@@ -41,12 +41,13 @@ def test_configuration_completes_itself(triton, model):
             "messages",
             "return_token_ids",
             "return_prompt_logprobs",
+            "return_first_prompt_token",
             *ALL,
         ),
     }
     assert all(entry["optional"] for entry in config["input"])
     outputs = {entry["name"] for entry in config["output"]}
-    assert outputs == {"text_output", "token_ids", "prompt_logprobs", *RETURNS}
+    assert outputs == {"text_output", "token_ids", "prompt_logprobs", "first_prompt_token", *RETURNS}
 
 
 def test_repository_written_for_vllm_serves_the_same_text(triton, greedy):

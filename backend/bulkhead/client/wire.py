@@ -35,7 +35,7 @@ class Request:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     stream: bool = True
     returns: Sequence[str] = ()
-    """Any of `token_ids`, `logprobs`, `cumulative_logprob`, `prompt_logprobs`. The counts always come."""
+    """Optional outputs, such as `token_ids` or `logprobs`. The counts always come."""
     model: str | None = None
     """In place of the client's."""
     embed: bool = False
@@ -94,6 +94,7 @@ class Chunk:
     prompt_logprobs: list[dict[str, dict[str, Any]] | None] | None = None
     time: float = field(default_factory=time.monotonic)
     """When it arrived."""
+    first_prompt_token: str | None = field(default=None, kw_only=True)
 
     @property
     def text(self) -> str:
@@ -130,7 +131,8 @@ class Answer(Chunk):
             mine.logprobs += new.logprobs
             mine.finish_reason, mine.cumulative_logprob = new.finish_reason, new.cumulative_logprob
         self.num_input_tokens = chunk.num_input_tokens
-        self.prompt_logprobs = self.prompt_logprobs or chunk.prompt_logprobs
+        if chunk.prompt_logprobs:
+            self.prompt_logprobs, self.first_prompt_token = chunk.prompt_logprobs, chunk.first_prompt_token
         self.chunks.append(chunk)
 
     @property
@@ -164,6 +166,8 @@ def read_chunk(message: Any) -> Chunk:
             sample.cumulative_logprob = total
     if "prompt_logprobs" in raw:
         chunk.prompt_logprobs = json.loads(next(_strings(raw["prompt_logprobs"])))
+    if "first_prompt_token" in raw:
+        chunk.first_prompt_token = next(_strings(raw["first_prompt_token"]))
     (chunk.num_input_tokens,) = struct.unpack("<I", raw["num_input_tokens"])
     return chunk
 

@@ -153,7 +153,10 @@ class Request:
             )
             sample.pieces, sample.token_ids, sample.logprobs = [], [], []
         scored, self.prompt_logprobs = self.prompt_logprobs, None
-        return RequestOutput(self.id, self.prompt_ids, outputs, not self.unfinished, scored, self.embedding)
+        output = RequestOutput(self.id, self.prompt_ids, outputs, not self.unfinished, scored, self.embedding)
+        if scored and self._tokenizer and self.params.detokenize:
+            output.first_prompt_token = self._tokenizer.token_text(self.prompt_ids[0])
+        return output
 
     def record(self, reason: str | None) -> RequestRecord:
         now, first = time.monotonic(), self.first_token

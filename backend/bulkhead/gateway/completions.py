@@ -17,6 +17,7 @@ from bulkhead.gateway.replies import Job, reply
 KEYS = {*fields.GENERATION_KEYS, "prompt", "echo", "logprobs"}
 MAX_PROMPTS = 256
 _MAX_COPIED_BYTES = 8 << 20
+_LONGEST_FIRST_TOKEN = 256
 
 
 async def complete(client: AsyncClient, target: Target, body: Body) -> Response:
@@ -36,6 +37,8 @@ async def complete(client: AsyncClient, target: Target, body: Body) -> Response:
         top = values.integer(0, limits.MAX_LOGPROBS)("logprobs", body["logprobs"])
         returns = ["logprobs", "prompt_logprobs"] if echo else ["logprobs"]
         sampling |= dict.fromkeys(returns, top)
+        if echo and "truncate_prompt_tokens" in sampling:
+            returns.append("first_prompt_token")
     # This is how a text is scored. The model makes one token at least, which is then dropped.
     if prompt_only := echo and body.get("max_tokens") == 0:
         sampling["max_tokens"] = 1
@@ -46,7 +49,10 @@ async def complete(client: AsyncClient, target: Target, body: Body) -> Response:
         shown = None
         if echo:
             positions = [position for position in first.prompt_logprobs or () if position]
-            shown = _Echo(await _prompt_text(client, requests[number]), positions)
+            text = await _prompt_text(client, requests[number])
+            # Token ids are echoed as they were kept.
+            named = first.first_prompt_token if isinstance(prompts[number], str) else None
+            shown = _Echo(text, positions, named)
         if prompt_only:
             for sample in first.samples:
                 sample.text, sample.num_tokens, sample.logprobs, sample.finish_reason = "", 0, [], "length"
@@ -61,11 +67,24 @@ class _Echo:
     text: str
     positions: list[logprobs.Position]
     """From the second token on."""
+    named: str | None
+    """The first token, which the model names if it may have dropped the text's start."""
 
-    def first_token(self) -> str:
-        """The model does not name it, so it is what the others leave of the text."""
-        rest, broken, _ = "".join(logprobs.token_texts(self.positions)).partition("\ufffd")
-        return self.text[: max(self.text.find(rest) if broken else self.text.rfind(rest), 0)]
+    def first_token(self) -> tuple[str, int]:
+        """Its text and its offset. A start token that the tokenizer has added has no text."""
+        rest = "".join(logprobs.token_texts(self.positions))
+        if self.named is not None:
+            token = self.named if self.named.strip(" \ufffd") in self.text else ""
+            return token, max(len(self.text) - len(token + rest), 0)
+        # It is what the others leave of the text. Only characters beyond ASCII are ever split.
+        whole, broken, _ = rest.partition("\ufffd")
+        if not broken:
+            return self.text[: max(self.text.rfind(whole), 0)], 0
+        for length in range(_LONGEST_FIRST_TOKEN):
+            end = length + len(whole)
+            if not self.text[end : end + 1].isascii() and self.text.startswith(whole, length):
+                return self.text[:length], 0
+        return "", 0
 
 
 class _Choice:
@@ -79,7 +98,8 @@ class _Choice:
         if echo:
             text, positions = echo.text + text, echo.positions + positions
         if self._scored:
-            scores = logprobs.for_completion(positions, self._offset, echo.first_token() if echo else None)
+            first, self._offset = echo.first_token() if echo else (None, self._offset)
+            scores = logprobs.for_completion(positions, self._offset, first)
             self._offset += sum(map(len, scores["tokens"]))
         return {"index": self._index, "text": text, "logprobs": scores, "finish_reason": sample.finish_reason}
 

@@ -13,6 +13,7 @@ from bulkhead.errors import Unsupported
 from bulkhead.gateway import fields
 from bulkhead.gateway.catalog import Target
 from bulkhead.gateway.fields import Body
+from bulkhead.gateway.refusals import naming_entry
 from bulkhead.gateway.replies import json_response
 
 KEYS = {"input", "dimensions", "encoding_format"}
@@ -35,7 +36,8 @@ async def embed(client: AsyncClient, target: Target, body: Body) -> Response:
     async def work() -> None:
         nonlocal tokens
         for prompt, entry in waiting:
-            answer = await client.generate(Request(prompt, pooling, model=target.model, embed=True))
+            with naming_entry("input", entry["index"], len(prompts)):
+                answer = await client.generate(Request(prompt, pooling, model=target.model, embed=True))
             tokens += answer.num_input_tokens
             entry["embedding"] = msgspec.Raw(answer.text) if encoding == "float" else _packed(answer.text)
 

@@ -78,11 +78,15 @@ def read_prompts(key: str, value: object, most: int) -> list[str | list[int]]:
     prompts: Any = [value] if alone else value
     if len(prompts) > most:
         raise InvalidArgument(f"{key} has {len(prompts):,} entries and the limit is {most:,}; split it")
-    for prompt in prompts:
+    forms = (
+        "a string, a list of token ids, or a list of those" if alone else "a string or a list of token ids"
+    )
+    for index, prompt in enumerate(prompts):
+        name = key if alone else f"{key}[{index}]"
         if isinstance(prompt, str):
-            limits.utf8_size(prompt, key, limits.MAX_PROMPT_BYTES)
+            limits.utf8_size(prompt, name, limits.MAX_PROMPT_BYTES)
         elif not (isinstance(prompt, list) and set(map(type, prompt)) == {int}):
-            raise values.wrong(key, "a string, a list of token ids, or a list of those", prompt)
+            raise values.wrong(name, forms, prompt)
     return list(prompts)
 
 

@@ -4,6 +4,8 @@ import json
 import logging
 import re
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from starlette.responses import Response
 
@@ -61,6 +63,18 @@ def refusal_for(error: BaseException) -> Refusal:
     if is_unloaded(error) or is_stub_dead(error):
         return Refusal(503, "unavailable", f"the model is not running: {reason}")
     return Refusal(_STATUSES.get(error.code, 500), error.code.lower(), reason)
+
+
+@contextmanager
+def naming_entry(key: str, index: int, total: int) -> Iterator[None]:
+    """Around one request of a batch. An error that the whole batch shares is left as it is."""
+    try:
+        yield
+    except BulkheadError as error:
+        if total == 1 or not (error.reason.startswith("the prompt") or error.code == "INTERNAL"):
+            raise
+        refusal, entry = refusal_for(error), f"{key}[{index}]"
+        raise Refusal(refusal.status, refusal.code, f"{entry}: {refusal.message}", entry) from error
 
 
 def is_unloaded(error: BulkheadError) -> bool:

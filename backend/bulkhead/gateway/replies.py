@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 from bulkhead.client import AsyncClient, Chunk, Request, Sample
 from bulkhead.errors import Unavailable
 from bulkhead.gateway.fields import Body, flag, read_object
+from bulkhead.gateway.refusals import naming_entry
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -56,8 +57,13 @@ async def reply(client: AsyncClient, job: Job, body: Body) -> Response:
     options = read_object("stream_options", body.get("stream_options", {}), *known)
     if job.requests[0].stream:
         return _Events(client, job, flag(options, "include_usage"), flag(options, "continuous_usage_stats"))
+
+    async def generate(number: int, request: Request) -> Chunk:
+        with naming_entry("prompt", number, len(job.requests)):
+            return await client.generate(request)
+
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(client.generate(request)) for request in job.requests]
+        tasks = [group.create_task(generate(*numbered)) for numbered in enumerate(job.requests)]
     answers = [task.result() for task in tasks]
     choices = []
     for number, answer in enumerate(answers):
@@ -100,7 +106,9 @@ class _Events(Response):
     async def _start(
         self, number: int, stream: AsyncGenerator[Chunk, None]
     ) -> tuple[Chunk, Sequence[Choice]]:
-        if (first := await anext(stream, None)) is None:
+        with naming_entry("prompt", number, len(self._job.requests)):
+            first = await anext(stream, None)
+        if first is None:
             raise _cut_short()
         self._prompt_tokens += first.num_input_tokens
         return first, await self._job.choices(number, first)

@@ -19,6 +19,7 @@ OPTIONAL_OUTPUTS = {
     "num_output_tokens": ("TYPE_UINT32", -1),
     "token_ids": ("TYPE_STRING", -1),
     "prompt_logprobs": ("TYPE_STRING", 1),
+    "first_prompt_token": ("TYPE_STRING", 1),
 }
 OUTPUTS = {"text_output": ("TYPE_STRING", -1), **OPTIONAL_OUTPUTS}
 INPUTS = {

@@ -58,6 +58,10 @@ def _prompt_logprobs(output: RequestOutput, form: Form) -> Any:
     return None if output.prompt_logprobs is None else _strings([encode(output.prompt_logprobs)])
 
 
+def _first_prompt_token(output: RequestOutput, form: Form) -> Any:
+    return None if output.first_prompt_token is None else _strings([output.first_prompt_token.encode()])
+
+
 _BUILDERS: dict[str, Callable[[RequestOutput, Form], Any]] = {
     "finish_reason": lambda output, _: _strings([str(s.finish_reason).encode() for s in output.outputs]),
     "cumulative_logprob": lambda output, _: np.array(
@@ -71,4 +75,5 @@ _BUILDERS: dict[str, Callable[[RequestOutput, Form], Any]] = {
     ),
     "token_ids": lambda output, _: _strings([encode(s.token_ids) for s in output.outputs]),
     "prompt_logprobs": _prompt_logprobs,
+    "first_prompt_token": _first_prompt_token,
 }
