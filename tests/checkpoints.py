@@ -20,15 +20,17 @@ _TOKENS = {"vocab_size": 301, "bos_token_id": 256, "eos_token_id": EOS, "pad_tok
 _PLAIN = {"hidden_size": 72, "num_hidden_layers": 2, "num_attention_heads": 6, "max_position_embeddings": 512}
 _LLAMA = _PLAIN | {"num_key_value_heads": 3, "intermediate_size": 104}
 _GEMMA = _LLAMA | {"head_dim": 20, "query_pre_attn_scalar": 15, "sliding_window": 11}
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2}
 FAMILIES = {
     "llama": _LLAMA,
     "gpt2": {"n_embd": 72, "n_layer": 2, "n_head": 6, "n_positions": 512, "n_inner": 104},
     "mistral": _LLAMA | {"sliding_window": 11},
+    "ministral": _LLAMA | _ALTERNATING | {"head_dim": 20, "sliding_window": 11},
     "qwen2": _LLAMA,
     "qwen3": _LLAMA | {"head_dim": 20},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 9.0},
-    "gemma3_text": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "gemma3_text": _GEMMA | _ALTERNATING,
     "phi3": _LLAMA,
     "opt": _PLAIN | {"ffn_dim": 104},
     "mixtral": _LLAMA | _EXPERTS,

@@ -14,6 +14,7 @@ from bulkhead.settings import Settings
 
 OLD, NEW = "1" * 40, "2" * 40
 SMALL = {"config.json", "generation_config.json", "modules.json", "1_Pooling/config.json"}
+SMALL |= {"sentence_bert_config.json"}
 TEXT = {"tokenizer.json", "tokenizer_config.json"}
 UNNEEDED = {"README.md", "vocab.json", "merges.txt", "onnx/model.onnx", "consolidated.safetensors"}
 SHARDS = {"model.safetensors.index.json", "one.safetensors", "two.safetensors"}

@@ -22,6 +22,7 @@ _METADATA = (
     "quantize_config.json",
     "quant_config.json",
     "modules.json",
+    "sentence_bert_config.json",
 )
 # Each group is enough by itself, and the first that is complete is used.
 _VOCABULARIES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"))

@@ -1,8 +1,11 @@
+import shutil
+
 import pytest
 
+from bulkhead import Engine
 from bulkhead.engine.pooling import Pooling
 from bulkhead.errors import InvalidArgument, Unsupported
-from tests.vocabularies import write_json
+from tests.vocabularies import open_intake, write_json, write_sentencepiece
 
 STATES = [[1.0, 0.0, 2.0], [2.0, 4.0, 0.0], [0.0, 0.0, -2.0], [3.0, 4.0, 12.0]]
 
@@ -54,6 +57,42 @@ def test_other_pooling_loads_and_refuses_only_embeddings(tmp_path, config, later
     pooling = load(tmp_path, config, *later)
     with pytest.raises(Unsupported, match=cause):
         pooling.check(None, 3)
+
+
+def with_text_rules(folder, **rules):
+    write_json(folder / "0_Transformer" / "sentence_bert_config.json", rules)
+    return load(folder, {"pooling_mode": "mean"})
+
+
+def test_only_a_text_to_embed_is_lowered_and_cut(tmp_path, tiny_llama):
+    folder = shutil.copytree(tiny_llama, tmp_path / "model")
+    with_text_rules(folder, max_seq_length=5, do_lower_case=True)
+    with Engine(folder, standby=False) as engine:
+        [output] = engine.generate("HELLO world", progress=False)
+        assert engine.detokenize(output.prompt_token_ids) == "HELLO world"
+        long, short, ids = engine.embed(["HELLO world" * 1000, "hello", output.prompt_token_ids])
+    assert long == pytest.approx(short, abs=1e-5) and ids != pytest.approx(short, abs=1e-2)
+
+
+@pytest.mark.parametrize(("side", "kept"), [("right", "the fox"), ("left", "lazy dog")])
+def test_a_text_that_is_cut_keeps_its_start_and_end_tokens(tmp_path, side, kept):
+    write_sentencepiece(tmp_path, add_eos_token=True, truncation_side=side)
+    with_text_rules(tmp_path, max_seq_length=4)
+    intake, tokenizer = open_intake(tmp_path)
+    assert intake.prepare_embedding("the fox " * 5000 + "lazy dog") == tokenizer.encode(kept)
+    assert intake.prepare_embedding("dog") == tokenizer.encode("dog")
+
+
+def test_a_cut_that_is_still_too_long_for_the_model_is_refused(tmp_path):
+    with_text_rules(write_sentencepiece(tmp_path), max_seq_length=65)
+    with pytest.raises(InvalidArgument, match="this model takes 64"):
+        open_intake(tmp_path)[0].prepare_embedding("the fox " * 50)
+
+
+@pytest.mark.parametrize("rule", [{"max_seq_length": 0}, {"max_seq_length": "x"}, {"do_lower_case": 7}])
+def test_a_broken_text_rule_refuses_embeddings_by_name(tmp_path, rule):
+    with pytest.raises(Unsupported, match=rf"sentence_bert_config\.json: {next(iter(rule))}"):
+        with_text_rules(tmp_path, **rule).check(None, 3)
 
 
 @pytest.mark.parametrize("dimensions", [0, 4, 1.5, True])

@@ -34,6 +34,8 @@ def old_spelling(config):
             "sliding_window_pattern": 2,
         }
         rope = dict(rope["full_attention"])
+    if config["model_type"] == "ministral":
+        del changes["layer_types"]  # It has no older spelling.
     changes |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     kind = rope.pop("rope_type", "default")
     if kind == "longrope":
@@ -127,6 +129,21 @@ def test_what_would_change_results_and_is_not_built_is_refused(config_of, name, 
 def test_a_key_that_the_family_does_not_define_is_noted(config_of):
     (note,) = config_of("llama", sliding_window=8, **{"odd\nkey": 1}).notes
     assert note.endswith(r"no effect: 'sliding_window', 'odd\nkey'")
+
+
+def test_gemma3_says_when_its_two_levels_disagree_on_a_tied_head(config_of, variant):
+    text = saved_config(variant, "gemma3_text") | {"tie_word_embeddings": False}
+    model = config_of("gemma3_text", model_type="gemma3", text_config=text, tie_word_embeddings=True)
+    assert not model.tied and "a stored head is needed" in model.notes[0]
+    model = config_of("gemma3_text", model_type="gemma3", text_config=text, tie_word_embeddings=ABSENT)
+    assert not model.tied and not model.notes
+
+
+@pytest.mark.parametrize("kind", ["mistral", "ministral"])
+@pytest.mark.parametrize("architecture", ["MistralForCausalLM", "MinistralForCausalLM"])
+def test_ministral_goes_by_either_name(config_of, kind, architecture):
+    model = config_of("ministral", model_type=kind, architectures=[architecture])
+    assert [layer.window for layer in model.layers] == [11, 0]
 
 
 def test_a_folder_without_a_config_is_named(tmp_path):

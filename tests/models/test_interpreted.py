@@ -13,6 +13,7 @@ from tests.models.ranks import assert_follows, prompts
 FAMILIES = [
     *("llama-llama3", "gpt2", "mistral", "qwen2-yarn-window", "qwen3-yarn-tuned", "gemma2", "gemma3-linear"),
     *("phi3-partial-window", "opt", "opt-350m-layout", "mixtral-window", "qwen3_moe-partly-dense"),
+    "ministral",
 ]
 RUNS = [(name, ranks) for name in FAMILIES for ranks in (1, 2)]
 RUNS += [("awq-mixture", 1), ("gptq-act-order", 2), ("fp8-blocks", 1), ("compressed-w8a8", 1)]

@@ -202,10 +202,12 @@ def test_buffers_that_old_checkpoints_carry_are_no_surplus(variant, copy_of):
         assert torch.equal(logits(folder), logits(variant(name)))
 
 
-def test_gemma3_with_a_vision_tower_serves_its_text(tmp_path):
+@pytest.mark.parametrize(("tied", "text_says"), [(True, True), (False, True), (False, False)])
+def test_gemma3_with_a_vision_tower_serves_its_text(tmp_path, tied, text_says):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = transformers.Gemma3Config(
-        text_config=FAMILIES["gemma3_text"] | {"vocab_size": 301},
+        text_config=FAMILIES["gemma3_text"] | {"vocab_size": 301, "tie_word_embeddings": text_says},
+        tie_word_embeddings=tied,
         vision_config=vision | {"image_size": 32},
         mm_tokens_per_image=4,
     )

@@ -11,6 +11,7 @@ from bulkhead import limits, values
 from bulkhead.engine.chat.messages import serialize
 from bulkhead.engine.chat.template import ChatTemplate
 from bulkhead.engine.constraints.constraint import BadWords, Constraint
+from bulkhead.engine.pooling import Pooling
 from bulkhead.engine.sandbox import Sandbox
 from bulkhead.engine.text import Tokenizer
 from bulkhead.errors import InvalidArgument, Unsupported
@@ -55,6 +56,7 @@ class Intake:
         self._sampled_size = min(vocab_size, tokenizer.size) if tokenizer else vocab_size
         self._length = max_model_len
         self._eos_ids = frozenset(token for token in _eos_ids(folder, tokenizer) if 0 <= token < vocab_size)
+        self.pooling = Pooling.load(folder)
         # One each, so that a slow grammar delays no chat.
         self._chat_sandbox, self._grammar_sandbox = Sandbox(), Sandbox()
         self._template = ChatTemplate(tokenizer.files, self._chat_sandbox) if tokenizer else None
@@ -93,6 +95,10 @@ class Intake:
         )
 
     def prepare_embedding(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, str | bytes):
+            prompt = _text(prompt).lower() if self.pooling.lowercase else _text(prompt)
+            if (most := self.pooling.max_tokens) and most <= self._length:
+                prompt = self._text_for("a text prompt").encode_at_most(prompt, most)
         return self._token_ids(prompt, None, self._length, "shorten it")
 
     def close(self) -> None:

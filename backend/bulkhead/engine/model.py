@@ -81,6 +81,6 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
         capacity,
         tokenizer,
         intake,
-        Pooling.load(folder),
+        intake.pooling,
         Adapters(settings, facts, name),
     )

@@ -1,4 +1,4 @@
-"""How hidden states become one embedding, as the checkpoint's sentence-transformers files say."""
+"""How a text becomes one embedding, as the checkpoint's sentence-transformers files say."""
 
 import math
 import os
@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from bulkhead import values
 from bulkhead.errors import BulkheadError, Unsupported
-from bulkhead.files import read_json, read_object, to_path
+from bulkhead.files import path_text, read_json, read_object, to_path
 
 # Older files have a flag for each mode, and newer ones name it.
 _MODE_OF_FLAG = {"cls_token": "cls", "mean_tokens": "mean", "mean_sqrt_len_tokens": "mean_sqrt_len_tokens"}
@@ -21,6 +21,9 @@ class Pooling:
     normalize: bool = True
     refusal: str | None = None
     """Why this checkpoint cannot embed. It can still generate, so the load does not fail."""
+    max_tokens: int | None = None
+    """A longer text is cut."""
+    lowercase: bool = False
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -30,9 +33,12 @@ class Pooling:
         try:
             modules = _modules(read_json(folder / "modules.json"))
             mode = _mode(read_object(folder / to_path(modules["Pooling"]) / "config.json"))
+            rules = _text_rules(
+                folder / to_path(modules.get("Transformer", "")) / "sentence_bert_config.json"
+            )
         except BulkheadError as error:
             return cls(refusal=error.reason)
-        return cls(mode, "Normalize" in modules)
+        return cls(mode, "Normalize" in modules, None, *rules)
 
     def check(self, dimensions: int | None, hidden_size: int) -> None:
         if self.refusal:
@@ -64,6 +70,14 @@ def _modules(listed: Any) -> dict[str, str]:
     if "Pooling" not in modules:
         raise Unsupported("modules.json has no Pooling module")
     return modules
+
+
+def _text_rules(path: Path) -> tuple[int | None, bool]:
+    config = read_object(path, optional=True)
+    if (most := config.get("max_seq_length")) is not None:
+        # A tokenizer with no limit gives it as 1e30.
+        most = values.integer(1, 10**40)(f"{path_text(path)}: max_seq_length", most)
+    return most, values.boolean(f"{path_text(path)}: do_lower_case", config.get("do_lower_case") or False)
 
 
 def _mode(config: dict[str, Any]) -> str:

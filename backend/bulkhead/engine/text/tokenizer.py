@@ -33,6 +33,7 @@ class Tokenizer:
         marks = self._backend.encode("a").special_tokens_mask
         self.start_tokens: int = marks.index(0) if 0 in marks else len(marks)
         """How many tokens `encode` puts before a text."""
+        self._end_tokens: int = marks[::-1].index(0) if 0 in marks else 0
         # What a token adds to a text shows when it is decoded after an ordinary one.
         plain = (token for token in range(self.size) if token not in added)
         self._anchor = next((token for token in plain if self._raw([token]).isalpha()), 0)
@@ -45,6 +46,16 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self.encode_each([text], add_special_tokens)[0]
+
+    def encode_at_most(self, text: str, most: int) -> list[int]:
+        """Cut as transformers does: on the tokenizer's `truncation_side`, within the start and end tokens."""
+        left = self.files.config.get("truncation_side") == "left"
+        # One token to spare, since the last of a shortened text may be part of a word.
+        chars = (most + 1) * self.longest_token
+        ids = self.encode(text[-chars:] if left else text[:chars])
+        start, end = self.start_tokens, len(ids) - self._end_tokens
+        surplus = max(min(len(ids) - most, end - start), 0)
+        return ids[:start] + ids[start + surplus :] if left else ids[: end - surplus] + ids[end:]
 
     def encode_each(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         # The library's batch calls are the ones that release the GIL.

@@ -17,7 +17,7 @@ from bulkhead.settings import Settings
 @dataclass(frozen=True)
 class Family:
     stem: str
-    """What the names of its classes in transformers start with."""
+    """What the names of its classes in transformers start with, as a pattern."""
     describe: Callable[[Config], Description]
     section: str | None = None
     """Where `config.json` keeps the text model, if not at the top."""
@@ -29,7 +29,8 @@ FAMILIES = {
     "gemma3_text": Family("Gemma3", gemma.gemma3_text),
     "gpt2": Family("GPT2", gpt2.gpt2),
     "llama": Family("Llama", llama.llama),
-    "mistral": Family("Mistral", llama.mistral),
+    "ministral": Family("Mi(ni)?stral", llama.mistral),
+    "mistral": Family("Mi(ni)?stral", llama.mistral),
     "mixtral": Family("Mixtral", mixtures.mixtral),
     "opt": Family("OPT", gpt2.opt),
     "phi3": Family("Phi3", llama.phi3),
@@ -76,6 +77,14 @@ def describe(folder: Path, settings: Settings) -> Description:
     model = family.describe(config)
 
     stored, notes = schemes.read_stored(whole, folder)
+    if family.section:
+        # transformers 5 goes by the top level and 4 by the section. Either may have stored a head.
+        if whole.flag("tie_word_embeddings", False) and not model.tied:
+            notes.append(
+                f"config.json ties the head and its {family.section} does not, so a stored head is needed; "
+                "if there is none, set tie_word_embeddings to true in both places"
+            )
+        model = replace(model, tied=model.tied and whole.flag("tie_word_embeddings", True))
     if stored and stored.reordered and any(layer.experts for layer in model.layers):
         raise Unsupported(
             f"{whole.label('quantization_config')}: activation order is not supported in a mixture of "
