@@ -12,7 +12,6 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -21,19 +20,11 @@ import psutil
 
 from bulkhead.client import Client, Request, fetch_metrics
 from bulkhead.launch import Server
+from bulkhead.polling import wait_until
 from bulkhead.supervisor.incidents import list_reports, read_report
 
 STREAMS = 8
 PATIENCE_S = 120
-
-
-def wait_until(condition: Callable[[], Any], what: str) -> Any:
-    deadline = time.monotonic() + PATIENCE_S
-    while not (value := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {PATIENCE_S} s for {what}")
-        time.sleep(0.01)
-    return value
 
 
 class Soak:
@@ -76,7 +67,7 @@ class Soak:
             except psutil.NoSuchProcess:
                 return []
 
-        return wait_until(healthy, f"{role} ranks")
+        return wait_until(healthy, PATIENCE_S, f"{role} ranks")
 
     def strike(self) -> int:
         """Hit an active rank, a standby, or one of each at once. Gives the number of faults."""
@@ -85,10 +76,12 @@ class Soak:
         time.sleep(self.chance.uniform(0, 0.2))
         for pid in victims:
             os.kill(pid, self.chance.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP]))
-        wait_until(lambda: not any(map(psutil.pid_exists, victims)), "the victims to be reaped")
+        wait_until(lambda: not any(map(psutil.pid_exists, victims)), PATIENCE_S, "the victims to be reaped")
         self.pids("active")
         done = len(self.finished)
-        wait_until(lambda: len(self.finished) > done or self.stopping.is_set(), "a stream to finish")
+        wait_until(
+            lambda: len(self.finished) > done or self.stopping.is_set(), PATIENCE_S, "a stream to finish"
+        )
         self.read_reports()
         return len(victims)
 
@@ -107,7 +100,7 @@ class Soak:
             return not busy and page
 
         self.pids("standby")
-        page = wait_until(idle, "an idle server")
+        page = wait_until(idle, PATIENCE_S, "an idle server")
         # The first is Triton itself, whose descriptors include the connections of this script.
         processes = self.server.processes()
         blocks = page.total("bulkhead_kv_cache_blocks") * (1 - page.total("bulkhead_kv_cache_usage"))

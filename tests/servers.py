@@ -15,7 +15,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from contextlib import closing, contextmanager, suppress
 
 import psutil
@@ -23,15 +22,7 @@ import psutil
 from bulkhead.client import Client, Request, fetch_metrics
 from bulkhead.launch import Server
 from bulkhead.launch.compound import is_alive
-
-
-def wait_until(condition, timeout_s=60, what=None):
-    """Poll until the condition gives something true, and answer that."""
-    deadline = time.monotonic() + timeout_s
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited {timeout_s} s for {what or condition}"
-        time.sleep(0.02)
-    return value
+from bulkhead.polling import wait_until
 
 
 def wait_until_gone(processes, timeout_s=20):

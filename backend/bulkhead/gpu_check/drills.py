@@ -9,8 +9,9 @@ from bulkhead.engine.engine import Engine
 from bulkhead.gpu_check.model import scored_by_transformers
 from bulkhead.gpu_check.sheet import Sheet, require
 from bulkhead.gpu_check.specimen import Answer, answer_of, compare, greedy, make_prompts, start_engine
-from bulkhead.gpu_check.streams import stream_all, wait_until
+from bulkhead.gpu_check.streams import PATIENCE_S, stream_all
 from bulkhead.gpu_check.workers import FAULT_POSITION
+from bulkhead.polling import wait_until
 from bulkhead.supervisor.incidents import list_reports, read_report
 from bulkhead.worker.devices.cuda_placement import interpreting
 
@@ -38,7 +39,7 @@ class _Drill:
     def run(self, fault: str, causes: tuple[str, ...], rung: str = "swap") -> str:
         engine, folder = self._engine, self._sheet.folder
         if self._shared:
-            wait_until(lambda: engine.stats().standby_pids, "standbys")
+            wait_until(lambda: engine.stats().standby_pids, PATIENCE_S, "standbys")
         earlier, order = set(list_reports(folder)), folder / f"fault-{fault}"
         order.touch()
         try:
@@ -47,7 +48,7 @@ class _Drill:
         finally:
             order.unlink(missing_ok=True)
         compare([answer], [self._calm], engine.settings.dtype)
-        wait_until(lambda: set(list_reports(folder)) - earlier, "the incident's report")
+        wait_until(lambda: set(list_reports(folder)) - earlier, PATIENCE_S, "the incident's report")
         incident = read_report(min(set(list_reports(folder)) - earlier))
         expected = incident.cause in causes and incident.action == (rung if self._shared else "replay")
         told = f"{incident.cause}, {incident.action}"

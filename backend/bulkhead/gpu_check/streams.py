@@ -12,7 +12,7 @@ from bulkhead.errors import BulkheadError
 from bulkhead.outputs import RequestOutput
 from bulkhead.sampling_params import SamplingParams
 
-_PATIENCE_S = 150
+PATIENCE_S = 150
 
 
 @dataclass
@@ -42,7 +42,7 @@ def stream_all(
         engine.submit(prompt, params, partial(listen, stream))
     unfinished = len(streams)
     while unfinished:
-        stream, arrival, item = events.get(timeout=_PATIENCE_S)
+        stream, arrival, item = events.get(timeout=PATIENCE_S)
         if isinstance(item, BulkheadError):
             raise item
         stream.arrivals += [arrival] * len(item.outputs[0].token_ids)
@@ -53,11 +53,3 @@ def stream_all(
             stream.output = item
         on_token(stream)
     return streams
-
-
-def wait_until(holds: Callable[[], object], what: str) -> None:
-    deadline = time.monotonic() + _PATIENCE_S
-    while not holds():
-        if time.monotonic() > deadline:
-            raise AssertionError(f"waited {_PATIENCE_S} s for {what}")
-        time.sleep(0.05)
