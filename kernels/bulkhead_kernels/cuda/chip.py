@@ -15,6 +15,8 @@ import torch
 import triton
 import triton.language as tl
 
+from bulkhead_kernels.cuda.interpreter import mend_loop_bounds
+
 
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
@@ -94,6 +96,7 @@ class Chip:
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **constants: object) -> None:
         if triton.knobs.runtime.interpret:
+            mend_loop_bounds()
             # Masked lanes overflow and divide by zero, which a GPU does in silence.
             with np.errstate(all="ignore"):
                 kernel[grid](*arguments, chained=False, **constants)

@@ -1,4 +1,5 @@
 import mmap
+import warnings
 from contextlib import contextmanager
 
 import pytest
@@ -80,6 +81,17 @@ def runs(pool, request):
 @pytest.mark.parametrize("run", RUNS, ids="-".join)
 def test_cuda_kernel_matches_the_reference(runs, run):
     assert runs[run].result() < (2e-5 if run[1] == "float32" else 2.5e-3)
+
+
+def loop_to_a_bound_that_is_no_constant():
+    with warnings.catch_warnings():
+        # What older versions of numpy warn of, 2.4 refuses.
+        warnings.filterwarnings("error", "Conversion of an array with ndim > 0")
+        return check("lora-decode", interpreted())
+
+
+def test_cuda_kernels_are_interpreted_under_any_numpy(pool):
+    assert pool.submit(loop_to_a_bound_that_is_no_constant).result() < 2e-5
 
 
 def attend_in_the_last_block_of_a_vast_cache():
