@@ -213,6 +213,31 @@ def report_sampling(kernels: CpuKernels) -> None:
         print(f"{f'sample {MAX_ROWS} rows, {name}':<36}{taken * 1e3:8.2f} ms")
 
 
+def report_sketch(model: Model) -> None:
+    """A pass runs before each timing, as in a step, so that neither way finds its weights in a cache."""
+    kernels, sketch = model.kernels, model.kernels.sketch(model.head, allocate)
+    if sketch is None:
+        return
+    for first in range(0, VOCABULARY, 1024):
+        kernels.pack(model.head, torch.randn(1024, model.shape.hidden) / 30, first)
+    sketch.fill()
+    x = torch.randn(MAX_ROWS, model.shape.hidden)
+    for rows in (1, 8, 32):
+        ways = (
+            partial(kernels.linear, model.logits[:rows], x[:rows], model.head),
+            partial(sketch.largest, torch.empty(rows, 2), x, torch.arange(rows).int(), VOCABULARY),
+        )
+        medians = []
+        for replay in (kernels.record(way, rows) for way in ways):
+            runs = [(model.forward(1), seconds(partial(replay, rows)))[1] for _ in range(15)]
+            medians.append(statistics.median(runs) * 1e3)
+        print(
+            "{:<36}{:8.2f} ms for all logits, {:.2f} ms for the largest".format(
+                f"output layer, {rows}", *medians
+            )
+        )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", choices=SHAPES, default="135m", help="which SmolLM2's shape")
@@ -237,6 +262,7 @@ def main() -> None:
         )
         report(name, work, model.attention_cost(*case), limits, options.rounds)
     report_sampling(model.kernels)
+    report_sketch(model)
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ import safetensors.torch
 
 from bulkhead import BulkheadError, Engine, SamplingParams
 from bulkhead.errors import Cancelled, DeadlineExceeded, InvalidArgument, NotFound, Overloaded, Unavailable
+from tests.checkpoints import reference_greedy, write_checkpoint
 from tests.engine.workloads import Listener, random_prompt, submit
 from tests.servers import wait_until, wait_until_gone
 
@@ -175,6 +176,16 @@ def test_logits_that_are_not_finite_fail_alone_and_poison_no_later_request(tiny_
         with pytest.raises(BulkheadError, match="not finite"):
             engine.embed([300])
         assert (engine.stats().prefix_hit_tokens, sum(engine.stats().restarts.values())) == (0, 0)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_rows_that_the_tokenizer_lacks_are_never_chosen(tmp_path, ranks):
+    """Most rows are such, and all of the second rank's."""
+    folder, prompt = write_checkpoint(tmp_path, vocab_size=2048), random_prompt(9, 0)
+    with Engine(folder, standby=False, dtype="float32", tensor_parallel_size=ranks) as engine:
+        assert [tokens(engine, prompt), tokens(engine, prompt, logprobs=0)] == reference_greedy(
+            folder, [prompt], 20
+        ) * 2
 
 
 def test_queue_bounds_priority_timeout_abort_and_drain(start, orders):

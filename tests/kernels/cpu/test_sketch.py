@@ -72,7 +72,7 @@ def test_outputs_closer_than_the_sketch_can_tell(kernels, gap):
 def test_rows_that_point_along_what_the_sketch_misses(kernels):
     """Most weights are below half a byte's step, so the sketch takes them for zeros."""
     signs = normal(1, 32, 64).sign()
-    weights = torch.cat([signs * 0.003, normal(2, 480, 64).sign() * 0.002, normal(3, 32, 64).sign()])
+    weights = torch.cat([signs * 0.0015, normal(2, 480, 64).sign() * 0.001, normal(3, 32, 64).sign()])
     weights[:512, 0], weights[512:] = torch.tensor([1.0, -1.0] * 256), weights[512:] * 1e-9
     weights = torch.cat([weights, torch.eye(64) * 9, torch.eye(64) * -9])
     matrix, sketch = sketched(kernels, weights)
@@ -94,9 +94,15 @@ def test_long_rows_do_not_overflow(kernels):
 
 
 def test_one_huge_input_does_not_hide_the_others(kernels):
-    weights, x = normal(1, 400, 64).sign(), normal(2, 20, 64)
-    x[:, 0] = 1e6
-    check(kernels, weights, x)
+    """The sketch holds these weights exactly, and rounding leaves nothing of the other inputs."""
+    signs = normal(1, 200, 64).sign()
+    x = signs[::10] * 12
+    x[:, 0] = signs[::10, 0] * 1e6
+    check(kernels, torch.cat([signs, -signs]), x)
+
+
+def test_outputs_that_differ_only_by_rounding(kernels):
+    check(kernels, normal(1, 1, 96) + 1e-7 * normal(2, 400, 96), normal(3, 50, 96))
 
 
 def test_what_is_not_finite_shows_in_its_own_rows_only(kernels):
