@@ -26,6 +26,7 @@ from bulkhead.errors import BulkheadError
 
 _PLOTTED = {
     "ours": "Bulkhead",
+    "int16": "Bulkhead int16",
     "peer": "llama-server f16",
     "int8": "Bulkhead int8",
     "peer-q8": "llama-server Q8_0",
@@ -72,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
     line = f"a running llama-server, or with /v1 any OpenAI-style server; SIDE is one of {', '.join(PEERS)}"
     add("--peer-address", action="append", default=[], metavar="[SIDE=]URL", help=line)
     add("--json", type=Path, metavar="FILE", help="every run's figures; rows that are not run again are kept")
-    add("--plot", type=Path, metavar="FILE", help="latency against throughput, from streams-* and int8-*")
+    add("--plot", type=Path, metavar="FILE", help="latency against throughput, from streams-* and int*")
     return parser
 
 
@@ -113,14 +114,16 @@ def _plot(outcomes: dict[str, Outcome], model: str, path: Path) -> None:
 
     series: dict[str, list[Point]] = {}
     for name in ROWS:
-        if name.startswith(("streams-", "int8-")) and name in outcomes:
+        if name.startswith(("streams-", "int")) and name in outcomes:
             for side, runs in outcomes[name].runs.items():
                 points = {run.point.tokens_per_s: run.point for run in runs}
-                series.setdefault(_PLOTTED[side], []).append(points[statistics.median_low(points)])
+                drawn, middle = series.setdefault(_PLOTTED[side], []), points[statistics.median_low(points)]
+                if all(point.load != middle.load for point in drawn):
+                    drawn.append(middle)
     if series:
         plot(series, f"{model}, 128 tokens in and 128 out", path)
     else:
-        say("There is nothing to plot without a row of streams-* or int8-*.")
+        say("There is nothing to plot without a row of streams-* or int*.")
 
 
 if __name__ == "__main__":

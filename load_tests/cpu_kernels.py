@@ -101,7 +101,7 @@ class Model:
         sizes = ((qkv, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner))
         first = [self._random(*size, encoding) for size in sizes]
         self.layers = [first, *([self._copy(matrix) for matrix in first] for _ in range(shape.layers - 1))]
-        self.head = self._random(VOCABULARY, hidden, encoding)
+        self.head = self._random(VOCABULARY, hidden, "bfloat16" if encoding == "int16" else encoding)
         self.caches = [
             kernels.kv_cache(KV_BLOCKS, BLOCK, shape.kv_heads, HEAD, torch.float16, allocate)
             for _ in self.layers
@@ -127,6 +127,8 @@ class Model:
         given: Tensor | Quantized = rows / 30
         if encoding == "int4":
             given = Quantized((rows * 2 + 8).clamp(0, 15).byte(), scales, torch.full_like(scales, 8).byte())
+        elif encoding == "int16":
+            given = Quantized((rows * 1000).short(), scales / 300)
         elif encoding not in PLAIN_DTYPES:
             given = Quantized(
                 (rows * 4).to(torch.int8 if encoding == "int8" else torch.float8_e4m3fn), scales

@@ -73,6 +73,8 @@ def main() -> int:
     gains = sorted(after / before for before, after in rounds)
     gain = statistics.median(gains)
     print(f"perplexity {rise - 1:+.2%} (standard error {error:.2%}); target under {MOST_PERPLEXITY - 1:+.0%}")
+    moved = math.sqrt(statistics.fmean(loss * loss for loss in losses))
+    print(f"logprobs moved by {moved:.4f} (root mean square), and at most {max(map(abs, losses)):.4f}")
     print(f"decode speed {gain:.2f}x ({gains[0]:.2f} to {gains[-1]:.2f}); target at least {LEAST_SPEED}x")
     return int(options.quantization == "int8" and not (rise < MOST_PERPLEXITY and gain >= LEAST_SPEED))
 

@@ -14,8 +14,12 @@ New memory is zero. Whoever calls this must not touch the result yet: it is a `m
 memory is being counted, and read-only and already full when a standby attaches.
 """
 
-Encoding = Literal["float32", "float16", "bfloat16", "int8", "int4", "fp8"]
+Encoding = Literal["float32", "float16", "bfloat16", "int16", "int8", "int4", "fp8"]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+INT16_RUN, INT16_LENGTH = 128, 32767
+"""In a row of int16, no aligned run of this many inputs may have a greater Euclidean length than this. Such
+a matrix has one scale a row, and serves only the CPU's `linear`, which rounds its activations alike."""
 
 PLAIN_DTYPES: dict[str, torch.dtype] = {
     "float32": torch.float32,
@@ -45,7 +49,7 @@ class Quantized:
     """Rows of a quantized matrix, unpacked. They stand for `(values - zeros) * scales`."""
 
     values: Tensor
-    """[rows, inputs]: int8; uint8 from 0 to 15 for int4; float8_e4m3fn for fp8."""
+    """[rows, inputs]: int16 or int8; uint8 from 0 to 15 for int4; float8_e4m3fn for fp8."""
     scales: Tensor
     """[rows, groups], float32."""
     zeros: Tensor | None = None

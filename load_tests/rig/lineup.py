@@ -37,6 +37,7 @@ class Lineup:
             return self._peer(name, load)
         threads = max(1, (self.settings.get("threads") or _cores()) // 2)
         changes: dict[str, dict[str, Any]] = {
+            "int16": {"quantization": "int16"},
             "int8": {"quantization": "int8"},
             "speculating": {
                 "speculative_config": self.settings.get("speculative_config", {"method": "ngram"})

@@ -36,6 +36,9 @@ def _at_least(bound: float) -> Goal:
     return Goal("at least", bound)
 
 
+_AHEAD = {"1": _at_least(1.5), "8": _at_least(2), "32": _at_least(1.8)}
+
+
 def _each(name: str, title: str, side: str, against: str, goals: dict[str, Goal]) -> dict[str, Row]:
     return {
         f"{name}-{n}": Row(f"{title}, {n} stream{'s' * (n != '1')}", _LOADS[n], side, against, goal)
@@ -44,13 +47,8 @@ def _each(name: str, title: str, side: str, against: str, goals: dict[str, Goal]
 
 
 ROWS = {
-    **_each(
-        "streams",
-        "Against llama-server",
-        "ours",
-        "peer",
-        {"1": _at_least(1.5), "8": _at_least(2), "32": _at_least(1.8)},
-    ),
+    **_each("streams", "Against llama-server", "ours", "peer", _AHEAD),
+    **_each("int16", "int16 against llama-server", "int16", "peer", _AHEAD),
     "first-token": Row(
         "Time to first token, 1 stream", _LOADS["1"], "ours", "peer", Goal("at most", 0.8), "first_token_ms"
     ),

@@ -9,7 +9,9 @@ from safetensors.torch import load_file
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.models.checkpoint import StoredCheckpoint
 from bulkhead.models.quantization.layouts import stored_source
+from bulkhead.models.quantization.rounding import to_int16
 from bulkhead.models.quantization.schemes import Scheme
+from bulkhead_kernels.operands import INT16_LENGTH, INT16_RUN
 from tests.checkpoints import reference_model, write_checkpoint
 from tests.models.editing import ABSENT, edit_config, edit_weights, without
 from tests.models.quantized import FORMATS
@@ -82,6 +84,34 @@ def test_int8_at_load_is_exact_for_weights_that_lie_on_its_steps(tmp_path, famil
     ranks = Ranks(folder, quantization="int8")
     assert ranks.weights[0].head.products[0].matrix.form.encoding == "int8"
     assert_matches(ranks, reference_model(folder), count=3)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_int16_at_load_moves_logits_less_than_float16_would(tmp_path, family, ranks):
+    folder, (prompt,) = write_checkpoint(tmp_path, family), prompts(40)
+    served = Ranks(folder, ranks, quantization="int16")
+    weights = served.weights[0]
+    encodings = [linear.products[0].matrix.form.encoding for linear in (weights.layers[0].qkv, weights.head)]
+    assert encodings == ["int16", "float32"]
+    reference, ids = reference_model(folder), torch.tensor([prompt])
+    with torch.no_grad():
+        exact, halved = reference(ids).logits[0], reference.half()(ids).logits[0]
+    assert (served.step([prompt])[0] - exact).norm() < 0.5 * (halved - exact).norm()
+
+
+def test_int16_keeps_most_bfloat16_weights_and_bounds_every_run():
+    generator = torch.Generator().manual_seed(0)
+    block = (
+        torch.randn(64, 300, generator=generator).bfloat16().float() * 2.0 ** torch.arange(-32, 32)[:, None]
+    )
+    block[0], block[1], block[2, 290], block[3, 0] = 0.0, 1.0, 50.0, torch.nan
+    rows = to_int16(block)
+    assert (rows.expand(0) == block)[4:].float().mean() > 0.9
+    assert (rows.expand(0) == block)[:2].all()
+    assert rows.expand(0)[2, 290] == 50
+    assert rows.expand(0)[3].isnan().all()
+    assert all(run.double().norm(dim=1).max() <= INT16_LENGTH for run in rows.values[4:].split(INT16_RUN, 1))
 
 
 def test_int8_at_load_takes_a_row_of_zeros(copy_of):
@@ -173,5 +203,5 @@ def test_the_setting_must_be_known_and_agree_with_the_checkpoint(quantized, vari
         blueprint(awq, quantization="gptq")
     with pytest.raises(InvalidArgument, match="'awq', but the checkpoint is not quantized"):
         blueprint(variant("llama"), quantization="awq")
-    with pytest.raises(Unsupported, match=r"'gguf'.*what works: int8 and fp8 at load"):
+    with pytest.raises(Unsupported, match=r"'gguf'.*what works: int16, int8, fp8 at load"):
         blueprint(variant("llama"), quantization="gguf")

@@ -12,6 +12,7 @@ from bulkhead.models.description import Description, Experts, Projection
 from bulkhead.models.parallel import Share, scaled
 from bulkhead.models.placement import Placement, Sourced
 from bulkhead.models.quantization import layouts
+from bulkhead.models.quantization.schemes import Scheme
 from bulkhead.models.stages import layers_of
 from bulkhead.models.weights import (
     LayerWeights,
@@ -56,6 +57,10 @@ def _by_columns(scope: str, projection: Projection, columns: range) -> list[Slic
 
 def _whole(module: str, outputs: int, inputs: int) -> Slice:
     return Slice(module, (outputs, inputs), (range(outputs),), range(inputs))
+
+
+def _unless_dense_only(scheme: Scheme | None) -> Scheme | None:
+    return None if scheme and scheme.dense_only else scheme
 
 
 class Blueprint:
@@ -157,12 +162,14 @@ class Blueprint:
             table = Table(entry.stack([[entry.source(share_of(names.tokens))]]), rows.start)
             if not self.generates:
                 return table, None
-            return table, exit.linear([exit.source(share_of(names.head), model.load_scheme)])
+            return table, exit.linear(
+                [exit.source(share_of(names.head), _unless_dense_only(model.load_scheme))]
+            )
         place = exit if self.share.last else entry
         piece = share_of(names.head if has_head and not has_table else names.tokens)
         if has_table and has_head:
             place.expect_copy(piece, names.head)
-        matrix = place.stack([[place.source(piece, model.load_scheme)]])
+        matrix = place.stack([[place.source(piece, _unless_dense_only(model.load_scheme))]])
         return Table(matrix, rows.start), Linear((piece,), (Product(matrix),))
 
     def _shortcut(self, place: Placement, head: Linear | None) -> Shortcut | None:
@@ -181,8 +188,9 @@ class Blueprint:
         piece = _whole(model.names.positions, model.learned_positions.stop, model.hidden_size)
         return Table(place.stack([[place.source(piece)]]), -model.learned_positions.start)
 
-    def _sourced(self, place: Placement, slices: list[Slice]) -> list[Sourced]:
-        return [place.source(piece, self._rounding, self.description.names.transposed) for piece in slices]
+    def _sourced(self, place: Placement, slices: list[Slice], dense: bool = True) -> list[Sourced]:
+        rounding = self._rounding if dense else _unless_dense_only(self._rounding)
+        return [place.source(piece, rounding, self.description.names.transposed) for piece in slices]
 
     def _layer(self, place: Placement, index: int) -> LayerWeights:
         model, names = self.description, self.description.names
@@ -227,8 +235,8 @@ class Blueprint:
                 tuple(name.format(expert) for name in names.expert_up), (size, size), hidden, False
             )
             down = Projection((names.expert_down.format(expert),), (hidden,), size, False)
-            ups.append(self._sourced(place, _by_rows(scope, up, (inner, inner))))
-            downs.append(self._sourced(place, _by_columns(scope, down, inner)))
+            ups.append(self._sourced(place, _by_rows(scope, up, (inner, inner)), dense=False))
+            downs.append(self._sourced(place, _by_columns(scope, down, inner), dense=False))
         for piece, _ in itertools.chain(*ups, *downs):
             place.expect_no_bias(piece)
         router = place.linear([place.source(_whole(scope + names.router, experts.count, hidden))])

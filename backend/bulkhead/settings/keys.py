@@ -125,7 +125,7 @@ HONOURED: dict[str, tuple[Reader, str]] = {
     "dtype": (_dtype, "auto, float32, float16 or bfloat16"),
     "quantization": (
         lambda key, value: _name(key, value).lower(),
-        "int8 or fp8 to quantize at load; a quantized checkpoint needs no setting",
+        "int16 (on the CPU), int8 or fp8 to quantize at load; a quantized checkpoint needs no setting",
     ),
     "seed": (integer(-INT64_MAX - 1, INT64_MAX), "seeds the requests that bring no seed"),
     "device": (_device, "auto, cpu, cuda, or cuda:N for the first GPU to use"),

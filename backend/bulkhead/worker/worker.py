@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from bulkhead.board import Board
-from bulkhead.errors import InvalidArgument
+from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.files import to_path
 from bulkhead.messages import (
     Answer,
@@ -82,6 +82,8 @@ class Worker:
                 f"{facts.max_model_len:,}; lower it, or leave it out"
             )
         self._device = open_device(settings, self.place)
+        if settings.quantization == "int16" and self.device.name != "cpu":
+            raise Unsupported("quantization = 'int16' is only for the CPU; remove it, or set device to cpu")
         self._step_tokens = settings.max_num_batched_tokens or self.device.step_tokens
         self._listener, address = listen(self.place)
         return Inspected(facts, self.device.name, self._step_tokens, address)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from bulkhead_kernels.cpu import attention, experts, paging, panels, product, rowwise, sampling
+from bulkhead_kernels.cpu import attention, experts, integers, paging, panels, product, rowwise, sampling
 from bulkhead_kernels.cpu.exchange import Exchange
 from bulkhead_kernels.cpu.native.launch import Argument
 from bulkhead_kernels.cpu.native.program import Launcher
@@ -15,6 +15,7 @@ from bulkhead_kernels.cpu.shapes import expect
 from bulkhead_kernels.cpu.sketch import CpuSketch
 from bulkhead_kernels.interface import Kernels, Replay, Sketch
 from bulkhead_kernels.operands import (
+    INT16_RUN,
     PLAIN_DTYPES,
     Activation,
     Allocate,
@@ -89,7 +90,13 @@ class CpuKernels(Kernels):
         expect((tokens, form.outputs), out)
         expect((tokens, form.inputs), x)
         expect((form.outputs,), bias)
-        self._launch(product.linear, tokens, out, x, bias, *panels.arguments(matrix), encoding=form.encoding)
+        given = panels.arguments(matrix)
+        if form.encoding != "int16":
+            return self._launch(product.linear, tokens, out, x, bias, *given, encoding=form.encoding)
+        rounded = self._buffer("rounded", tokens, panels.padded(form.inputs), dtype=torch.int16)
+        units = self._buffer("units", tokens, -(-form.inputs // INT16_RUN))
+        self._launch(integers.round_runs, tokens, rounded, units, x, form.inputs)
+        self._launch(integers.linear, tokens, out, rounded, units, bias, *given)
 
     def norm(self, out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
         tokens, width = x.shape

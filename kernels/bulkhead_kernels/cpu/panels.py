@@ -30,20 +30,29 @@ from bulkhead_kernels.cpu.native.values import (
 from bulkhead_kernels.operands import PLAIN_DTYPES, Allocate, Encoding, Form, Matrix, Quantized
 
 STRIP_VECTORS = 4
+PAIRED_INPUTS = 16
+"""Whatever is multiplied by pairs holds a multiple of this many inputs, the last of them zeros."""
 
 _Order = Literal["plain", "paired", "nibbles"]
 """Where the two vectors lie: one after the other, or lane by lane in a 32-bit word or in a byte."""
 _ROWS_AT_ONCE, _INPUTS_AT_ONCE = 1024, 256
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-_BITS: dict[Encoding, int] = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "fp8": 8, "int4": 4}
-_VALUE_DTYPES = {"int8": torch.int8, "int4": torch.uint8, "fp8": torch.float8_e4m3fn}
+_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int16": 16, "int8": 8, "fp8": 8, "int4": 4}
+_VALUE_DTYPES = {"int16": torch.int16, "int8": torch.int8, "int4": torch.uint8, "fp8": torch.float8_e4m3fn}
 # An fp8 number moved into a float16's bits is this many times too small.
 _FP8_SHORTFALL = 256.0
 
 
+def padded(inputs: int) -> int:
+    return -(-inputs // PAIRED_INPUTS) * PAIRED_INPUTS
+
+
 def lay_out(form: Form, lanes: int, allocate: Allocate) -> Matrix:
+    if form.encoding == "int16" and (form.group or form.stack > 1):
+        raise ValueError("a matrix of int16 has no groups, and is not stacked")
     panels = -(-form.outputs // (STRIP_VECTORS * lanes)) * 2
-    data = allocate((form.stack, panels, form.inputs, 2 * lanes * _BITS[form.encoding] // 8), torch.uint8)
+    inputs = padded(form.inputs) if form.encoding == "int16" else form.inputs
+    data = allocate((form.stack, panels, inputs, 2 * lanes * _BITS[form.encoding] // 8), torch.uint8)
     if form.encoding in PLAIN_DTYPES:
         return Matrix(form, data)
     shape = (form.stack, panels, form.groups, 2 * lanes)
@@ -74,6 +83,8 @@ def pack(launch: Launcher, matrix: Matrix, rows: Tensor | Quantized, first: int,
         raise ValueError(f"a matrix of {form.encoding} cannot be packed from {values.dtype}")
     assert matrix.scales is not None
     shape, factor = (len(values), form.groups), _FP8_SHORTFALL if form.encoding == "fp8" else 1.0
+    if form.encoding == "int16":
+        values = torch.nn.functional.pad(values, (0, form.inputs % 2)).contiguous().view(torch.int32)
     place(matrix.data, values, first, "nibbles" if form.encoding == "int4" else "plain")
     place(matrix.scales, (rows.scales.float() * factor).expand(shape), first)
     if matrix.zeros is not None:
@@ -140,7 +151,8 @@ class Panels:
 
     @property
     def panel_bytes(self) -> Value:
-        return self.inputs * self.step_bytes
+        whole = ceil_div(self.inputs, PAIRED_INPUTS) * PAIRED_INPUTS
+        return (whole if self.encoding == "int16" else self.inputs) * self.step_bytes
 
     def start(self, panel: Value) -> Pointer:
         return self.data + panel * self.panel_bytes
@@ -175,6 +187,8 @@ class Panels:
             case "fp8":
                 signed = [place.cast("int8").load(half).to(I16) for half in halves]
                 return [WIDEN["float16"]((bits << 7) & ~0x4000) for bits in signed]
+            case "int16":
+                raise ValueError("a matrix of int16 serves only `linear`")
             case _:
                 return [place.cast(self.encoding).load(half) for half in halves]
 

@@ -40,11 +40,17 @@ def linear(
     with when(job.tokens.equals(1)):
         _multiply_one_row(job, out, x, matrix, bias)
         leave()
+    first, rows, strip = band_and_strip(job, matrix)
+    multiply_strip(out.row(first), x.row(first), rows, matrix, value(0), strip, bias)
+
+
+def band_and_strip(job: Job, matrix: Panels) -> tuple[Value, Value, Value]:
+    """A task's first row, its number of rows, and its strip."""
     bands = ceil_div(job.tokens, TASK_ROWS)
     task = job.task(bands * matrix.strips)
-    band, strip = task // matrix.strips, task % matrix.strips
+    band = task // matrix.strips
     first, last = job.tokens * band // bands, job.tokens * (band + 1) // bands
-    multiply_strip(out.row(first), x.row(first), last - first, matrix, value(0), strip, bias)
+    return first, last - first, task % matrix.strips
 
 
 def _multiply_one_row(job: Job, out: Pointer, x: Pointer, matrix: Panels, bias: Pointer) -> None:
@@ -53,7 +59,7 @@ def _multiply_one_row(job: Job, out: Pointer, x: Pointer, matrix: Panels, bias: 
     multiply_panels(sums, x, matrix, [panel for panel, _ in streams])
     for n, (panel, wanted) in enumerate(streams):
         with when(wanted):
-            _finish(out, sums + n * width, panel * width, width, matrix, bias)
+            finish(out, sums + n * width, panel * width, width, matrix, bias)
 
 
 def streams_of(job: Job, panels: Value) -> list[tuple[Value, Value]]:
@@ -113,10 +119,10 @@ def multiply_strip(
                     panels = [panel + part + n for n in range(together)]
                     _tile(sums + part * (width // 2), sources, matrix, panels, (ahead, pace))
         for row in loop(0, height):
-            _finish(out.row(first + row), sums.row(row), strip * width, width, matrix, bias)
+            finish(out.row(first + row), sums.row(row), strip * width, width, matrix, bias)
 
 
-def _finish(
+def finish(
     out: Pointer, sums: Pointer, first: Value, width: int, matrix: Panels, bias: Pointer | None
 ) -> None:
     """Store one row's sums as the outputs from `first` on."""

@@ -9,10 +9,12 @@ Taking out each input's mean and spread is what makes the ceilings tight on trai
 """
 
 import math
+from collections.abc import Callable
 
+from bulkhead_kernels.cpu.integers import LARGEST, ROUNDER, clear_end, fetcher, padded, pair_tile
 from bulkhead_kernels.cpu.native.flow import leave, loop, spans, when
 from bulkhead_kernels.cpu.native.launch import Job
-from bulkhead_kernels.cpu.native.memory import CACHE_LINE, Pointer, barrier, local
+from bulkhead_kernels.cpu.native.memory import Pointer, local
 from bulkhead_kernels.cpu.native.values import (
     F32,
     I32,
@@ -23,26 +25,21 @@ from bulkhead_kernels.cpu.native.values import (
     intrinsic,
     maximum,
     minimum,
-    pair_products,
     select,
     target,
     value,
     vector,
 )
 from bulkhead_kernels.cpu.panels import Panels
-from bulkhead_kernels.cpu.product import STREAMS, TASK_ROWS, TILE_ROWS, multiply_panels, streams_of, tiles_of
+from bulkhead_kernels.cpu.product import STREAMS, TASK_ROWS, multiply_panels, streams_of, tiles_of
 from bulkhead_kernels.operands import Encoding
 
-PADDING = 16
-"""Rounded rows and the sketch hold a multiple of this many inputs, the last of them zeros."""
 FACTS = UNIT, LENGTH, MISS, OFFSET = range(4)
 """Of a rounded row: the worth of one step, its length, what rounding can add for each unit of an output's
 scale, and its product with the means."""
 
 _BYTE = 127
-_SAMPLED_PANELS = 256
-_UNROLL = 4
-_ROUNDER = 1.5 * 2**23
+_SAMPLED_PANELS, _SURVEYED_INPUTS = 256, 16
 _SMALL = 1e-15
 """Its square is still a normal float32, so no length is lost to underflow."""
 
@@ -58,11 +55,7 @@ def _error(inputs: Value) -> Value:
 
 
 def _nearest(x: Value) -> Value:
-    return x + _ROUNDER - _ROUNDER
-
-
-def _padded(inputs: Value) -> Value:
-    return ceil_div(inputs, PADDING) * PADDING
+    return x + ROUNDER - ROUNDER
 
 
 def survey(job: Job, columns: Pointer, *given: Pointer | Value, encoding: Encoding) -> None:
@@ -71,8 +64,8 @@ def survey(job: Job, columns: Pointer, *given: Pointer | Value, encoding: Encodi
     panels = maximum(matrix.outputs // (2 * target().lanes), 1)
     step = ceil_div(panels, _SAMPLED_PANELS)
     count = (ceil_div(panels, step) * 2 * target().lanes).to(F32)
-    first = job.task(ceil_div(matrix.inputs, PADDING)) * PADDING
-    for index in loop(first, minimum(first + PADDING, matrix.inputs)):
+    first = job.task(ceil_div(matrix.inputs, _SURVEYED_INPUTS)) * _SURVEYED_INPUTS
+    for index in loop(first, minimum(first + _SURVEYED_INPUTS, matrix.inputs)):
         total, squares = Variable(vector(0.0)), Variable(vector(0.0))
         for panel in loop(0, panels, step):
             for weights in matrix.weights(matrix.start(panel), index, []):
@@ -113,7 +106,7 @@ def draw(
                 rest = select(one < matrix.inputs, parts(minimum(one, matrix.inputs - 1))[0], 0.0)
                 steps = _nearest(rest * inverse)
                 misses.set(fma(rest - steps * scale, rest - steps * scale, misses))
-                pair.append((steps + _ROUNDER).bits_as(I32) & 0xFF)
+                pair.append((steps + ROUNDER).bits_as(I32) & 0xFF)
             data.row(panel).cast("int16").store(index * lanes + half * lanes, pair[0] | (pair[1] << 8))
         # The second term covers the rounding of the true product, and of the offset.
         slack = _length(misses, matrix.inputs) + _length(sizes, matrix.inputs) * _error(matrix.inputs) * 2.0
@@ -134,11 +127,10 @@ def round_rows(
             squares.set(fma(items, items, squares))
             offset.set(fma(source.load(span), columns.load(span), offset))
         length = _length(squares.sum(), inputs)
-        unit = maximum(peak.fold(maximum) / 32000.0, length * root * (_BYTE / 2**30))
-        for at in loop(inputs & -target().lanes, _padded(inputs), target().lanes):
-            rounded.row(row).store(at, value(0, I32))
+        unit = maximum(peak.fold(maximum) / LARGEST, length * root * (_BYTE / 2**30))
+        clear_end(rounded.row(row), inputs)
         for span in spans(inputs):
-            steps = source.load(span) * columns.row(1).load(span) / unit + _ROUNDER
+            steps = source.load(span) * columns.row(1).load(span) / unit + ROUNDER
             rounded.row(row).store(span.start, steps.bits_as(I32))
         mine = facts.row(row)
         mine[UNIT], mine[LENGTH], mine[OFFSET] = unit, length, offset.sum()
@@ -157,9 +149,9 @@ def screen(
 ) -> None:
     """For each row and panel, a number that none of its outputs exceeds. It is infinite for a NaN."""
 
-    def bound(rows: list[Value], some: list[Value], ahead: tuple[Value, Value] | None = None) -> None:
-        sources = [rounded.row(row).cast("int32").pinned() for row in rows]
-        totals = _integer_tile(sources, [data.row(panel).pinned() for panel in some], inputs, ahead)
+    def bound(rows: list[Value], some: list[Value], fetch: Callable[[], None] | None = None) -> None:
+        sources, starts = [rounded.row(row).pinned() for row in rows], [data.row(n).pinned() for n in some]
+        totals = pair_tile(sources, starts, (0, padded(inputs) // 2), fetch)
         for row, sums in zip(rows, totals, strict=True):
             for n, panel in enumerate(some):
                 ceilings.row(row)[panel] = _ceiling(
@@ -172,34 +164,10 @@ def screen(
     first = job.task(ceil_div(panels, STREAMS)) * STREAMS
     for band in loop(0, job.tokens, TASK_ROWS):
         rows = minimum(job.tokens - band, TASK_ROWS)
-        pace = ceil_div(value(_UNROLL * 4 * target().lanes), ceil_div(rows, TILE_ROWS))
         for panel in loop(first, minimum(first + STREAMS, panels)):
             for row, count in tiles_of(rows):
-                # The tiles share out the prefetching of a later panel.
-                ahead = 2 * value(data.stride) + row * data.stride // rows
-                bound([band + row + n for n in range(count)], [panel], (ahead, pace))
-
-
-def _integer_tile(
-    sources: list[Pointer], starts: list[Pointer], inputs: Value, prefetch: tuple[Value, Value] | None
-) -> list[list[Variable]]:
-    lanes = target().lanes
-    totals = [[Variable(vector(value(0, I32))) for _ in range(2 * len(starts))] for _ in sources]
-    ahead, pace = prefetch or (value(0), value(0))
-    fetched = Variable(ahead)
-    for first in loop(0, _padded(inputs) // 2, _UNROLL):
-        for line in range(0, _UNROLL * 4 * lanes, CACHE_LINE) if prefetch else ():
-            (starts[0] + fetched + line).prefetch()
-        fetched.add(pace)
-        for pair in (first + n for n in range(_UNROLL)):
-            for n, start in enumerate(starts):
-                held = [start.load_pairs((2 * pair + half) * 2 * lanes) for half in range(2)]
-                for row, source in zip(totals, sources, strict=True):
-                    repeated = vector(source[pair].to(I32))
-                    for total, items in zip(row[2 * n :], held, strict=False):
-                        total.set((total + pair_products(repeated, items)).settled())
-                    barrier()
-    return totals
+                fetch = fetcher(data.row(panel), value(data.stride), row, rows)
+                bound([band + row + n for n in range(count)], [panel], fetch)
 
 
 def _ceiling(sums: list[Variable], facts: Pointer, outputs: Pointer) -> Value:

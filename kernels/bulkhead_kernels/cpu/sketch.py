@@ -15,7 +15,7 @@ class CpuSketch(Sketch):
         self._launch, self._matrix, self._width = launch, matrix, 2 * lanes
         form = matrix.form
         count = -(-form.outputs // self._width)
-        self._padded = -(-form.inputs // screening.PADDING) * screening.PADDING
+        self._padded = panels.padded(form.inputs)
         self._data = allocate((count, self._padded * self._width), torch.int8)
         self._outputs = allocate((count, 2 * self._width), torch.float32)
         """Each panel's scales, then its slacks."""

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from bulkhead import Engine, SamplingParams
+from bulkhead.errors import Unsupported
 from bulkhead.gpu_check.specimen import make_prompts
 from bulkhead.supervisor.incidents import list_reports, read_report
 from tests.checkpoints import reference_greedy
@@ -40,6 +41,12 @@ def run(tiny_llama, tmp_path_factory):
 def test_cuda_engine_generates_what_transformers_does(run):
     assert run.info.device == "cuda"
     assert run.tokens == run.expected
+
+
+def test_cuda_refuses_int16(tiny_llama, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    with pytest.raises(Unsupported, match="only for the CPU"):
+        Engine(tiny_llama, device="cuda", dtype="float32", quantization="int16")
 
 
 def test_cuda_standby_takes_over_the_cache_of_a_killed_rank(run):

@@ -5,9 +5,19 @@ from torch.nn import functional
 
 from bulkhead.models.quantization.schemes import Scheme
 from bulkhead.models.sources import Columns, PlainSource, Source
-from bulkhead_kernels.operands import Quantized
+from bulkhead_kernels.operands import INT16_LENGTH, INT16_RUN, Quantized
 
 _LARGEST = {"int8": 127.0, "int4": 7.0, "fp8": 448.0}
+
+
+def to_int16(block: torch.Tensor) -> Quantized:
+    """Scales are powers of two, so a bfloat16 weight of 128 steps or more stays exactly as it is."""
+    runs = functional.pad(block, (0, -block.shape[1] % INT16_RUN)).reshape(len(block), -1, INT16_RUN)
+    # Rounding can lengthen a run by half a step in each input.
+    room = INT16_LENGTH - INT16_RUN**0.5
+    longest = torch.linalg.vector_norm(runs, dim=-1).amax(1, keepdim=True).clamp_(min=1e-15)
+    scales = (longest / room).log2_().ceil_().exp2_()
+    return Quantized((block / scales).round_().to(torch.int16), scales)
 
 
 class RoundedSource(Source):
@@ -21,8 +31,10 @@ class RoundedSource(Source):
         return Columns(len(self._plain.inputs), self._group)
 
     def read(self, rows: range) -> Quantized:
-        block, largest = self._plain.read(rows).float(), _LARGEST[self.encoding]
-        width = block.shape[1]
+        block = self._plain.read(rows).float()
+        if self.encoding == "int16":
+            return to_int16(block)
+        width, largest = block.shape[1], _LARGEST[self.encoding]
         group = self._group or width
         groups = functional.pad(block, (0, -width % group)).reshape(len(block), -1, group)
         scales = (groups.abs().amax(-1) / largest).clamp_(min=torch.finfo(torch.float32).tiny)

@@ -22,13 +22,19 @@ class Scheme:
     symmetric: bool = True
     reordered: bool = False
     """Activation order: a group's inputs are not adjacent."""
+    dense_only: bool = False
+    """It leaves the output layer and the experts as they are stored."""
 
 
 _WEIGHTS_ONLY = (
     "the checkpoint also asks for quantized activations or a quantized KV cache; only its weights are kept "
     "quantized, and the rest is computed at full width"
 )
-_AT_LOAD = {"int8": Scheme("int8", "int8"), "fp8": Scheme("fp8", "fp8")}
+_AT_LOAD = {
+    "int16": Scheme("int16", "int16", dense_only=True),
+    "int8": Scheme("int8", "int8"),
+    "fp8": Scheme("fp8", "fp8"),
+}
 # vLLM's names for its kernels also name the format that they read.
 _METHODS_BY_SETTING = {
     "awq": ("awq",),
@@ -152,7 +158,7 @@ def for_setting(setting: str | None, stored: Scheme | None) -> Scheme | None:
         return _AT_LOAD[setting]
     if setting not in _METHODS_BY_SETTING:
         raise Unsupported(
-            f"quantization = {values.show(setting)} is not supported; what works: {' and '.join(_AT_LOAD)} "
+            f"quantization = {values.show(setting)} is not supported; what works: {', '.join(_AT_LOAD)} "
             f"at load, and checkpoints in {', '.join(_READERS)}"
         )
     if stored is None or stored.method not in _METHODS_BY_SETTING[setting]:

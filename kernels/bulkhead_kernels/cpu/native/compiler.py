@@ -80,7 +80,9 @@ class Routine:
 
 @cache
 def _source_digest() -> str:
-    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    # The kernels also take constants from the modules beside their package.
+    package = Path(__file__).parent.parent
+    files = sorted([*package.rglob("*.py"), *package.parent.glob("*.py")])
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

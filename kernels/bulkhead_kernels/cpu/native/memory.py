@@ -98,9 +98,9 @@ class Pointer:
         return self._widen(Value(call(name, kind, source, I32(1), span.mask.ir, zeros.ir)), I32)
 
     def load_pairs(self, at: Operand) -> Value:
-        """Two signed bytes to each lane, as its two halves."""
+        """Two signed bytes or 16-bit integers to each lane, as its two halves."""
         lanes = target().lanes
-        stored = Value(builder().load((self + at).ir, typ=shaped(I8, 2 * lanes), align=1))
+        stored = Value(builder().load((self + at).ir, typ=shaped(_STORED[self.dtype], 2 * lanes), align=1))
         return Value(builder().bitcast(stored.to(I16).ir, shaped(I32, lanes)))
 
     def store(self, at: Span | Operand, items: Operand) -> None:
