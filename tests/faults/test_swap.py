@@ -191,3 +191,15 @@ def test_collectives_own_timeout_is_a_fault_like_any_other(tmp_path, tiny_llama,
         assert incident.ranks[0].flight_recorder[-1]["profiling_name"] == f"{carrier}:all_reduce"
         # With no standby, new ranks start cold on the same memory.
         assert {path.stat().st_ino for path in rig.memory_files("kv")} == memory
+
+
+@pytest.mark.parametrize(("rank", "operation"), [(0, "receive"), (1, "send")])
+def test_collectives_own_timeout_holds_between_stages(tmp_path, tiny_llama, rank, operation):
+    timeouts = {"hang_timeout_s": 600, "startup_timeout_s": 600, "collective_timeout_s": 2}
+    with Rig(tmp_path, tiny_llama, pipeline_parallel_size=2, standby=False, **timeouts) as rig:
+        undisturbed = rig.run_streams(20)
+        rig.orders.give("sleep", "decode", rank=rank)
+        assert rig.run_streams(20) == undisturbed
+        (incident,) = rig.new_incidents()
+        assert (incident.cause, incident.culprit) == ("collective", rank)
+        assert incident.collective.operation == operation

@@ -5,6 +5,8 @@ import pytest
 from bulkhead.board import Progress
 from bulkhead.messages import Probe, scratch_step
 from bulkhead.supervisor.faults import Sighting, culprit
+from bulkhead.supervisor.incidents import Collective
+from bulkhead.supervisor.inquest import held_up
 from bulkhead.supervisor.ladder import WINDOW_S, Ladder, Suspicion
 from bulkhead.supervisor.pace import Pace
 from bulkhead.supervisor.watchdog import Silence
@@ -73,3 +75,9 @@ def test_allowance_stretches_only_for_a_step_that_is_expected_to_be_slow():
 def test_silence_runs_from_the_last_change():
     silence = Silence()
     assert [silence.measure(state, now) for now, state in enumerate("aaabb")] == [0, 1, 2, 0, 1]
+
+
+def test_report_names_the_collective_of_the_culprits_own_stage():
+    passing, stuck = Collective(5802, "all_reduce"), Collective(4440, "all_reduce")
+    assert held_up([passing, passing, stuck, None], blamed=3, team=2) == stuck
+    assert held_up([None, passing], blamed=1, team=1) is None

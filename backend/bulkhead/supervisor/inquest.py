@@ -49,6 +49,13 @@ def _verdict(fault: Fault, group: Group, sightings: list[Sighting]) -> tuple[Cau
     return fault.cause, blamed, "was stopped and " * stopped + fault.detail
 
 
+def held_up(waits: list[Collective | None], blamed: int | None, team: int) -> Collective | None:
+    """The collective that waits for the culprit. Stages further off may be in one that has no fault."""
+    waiting = [rank for rank, wait in enumerate(waits) if wait and rank != blamed]
+    nearest = min(waiting, key=lambda rank: abs(rank // team - (blamed or 0) // team), default=None)
+    return None if nearest is None else waits[nearest]
+
+
 async def examine(group: Group, model: str, role: str) -> Incident:
     fault, work = group.fault, _work(group)
     assert fault
@@ -77,7 +84,6 @@ async def examine(group: Group, model: str, role: str) -> Incident:
                 flight_recorder=testimonies[rank].collectives,
             )
         )
-    others = [report for report in ranks if report.rank != blamed]
     return Incident(
         model=model,
         epoch=group.epoch,
@@ -89,7 +95,7 @@ async def examine(group: Group, model: str, role: str) -> Incident:
         noticed=fault.noticed,
         work=work,
         layer=ranks[blamed or 0].layer,
-        collective=next((report.waiting_in for report in others if report.waiting_in), None),
+        collective=held_up([report.waiting_in for report in ranks], blamed, group.team),
         ranks=ranks,
     )
 

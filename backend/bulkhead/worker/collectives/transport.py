@@ -29,6 +29,7 @@ class TorchTransport:
         self._rank, self._team = place.rank, device.settings.tensor_parallel_size
         self._gloo = device.backend == "gloo"
         self._sending: Any = None
+        self._timeout = timeout
         rendezvous.gather(0)
         distributed.init_process_group(
             device.backend,
@@ -78,13 +79,19 @@ class TorchTransport:
                 return
             # Gloo holds up the host until the next stage takes the data. A copy lets this one go on.
             if self._sending:
-                self._sending.wait()
+                self._sending.wait(self._timeout)
             self._sending = distributed.isend(x.clone(), self._rank + self._team)
 
     def receive(self, x: Tensor) -> None:
         with _as_collective_error():
-            distributed.recv(x, self._rank - self._team)
+            if not self._gloo:
+                distributed.recv(x, self._rank - self._team)
+                return
+            receiving: Any = distributed.irecv(x, self._rank - self._team)
+            receiving.wait(self._timeout)
 
     def set_timeout(self, seconds: float) -> None:
+        """Gloo's sends and receives keep their group's first timeout, so their waits name this one."""
+        self._timeout = timedelta(seconds=seconds)
         for group in (self._world, self._stage):
-            group.set_timeout(timedelta(seconds=seconds))
+            group.set_timeout(self._timeout)
