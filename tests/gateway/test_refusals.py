@@ -95,13 +95,13 @@ def test_long_prompt_has_openais_code(client):
 )
 def test_an_error_names_the_entry_of_a_batch_that_caused_it(rig, route, key, more):
     def error(entries, **change):
-        status, answer = rig.post(f"/v1/{route}", {"model": "llama", key: entries} | more | change)
+        status, answer = rig.post(f"/v1/{route}", {"model": "llm", key: entries} | more | change)
         assert status == 400
         return answer["error"]
 
-    for entry in ("", [99_999], [1 << 40], "a" * 3000, "\ud800", 7, [1.5]):
+    for entry in ("", [99_999], [1 << 40], "a" * 200_000, "\ud800", 7, [1.5]):
         assert error(["fine", entry])["message"].startswith(f"{key}[1]"), entry
-    assert error(["fine", "a" * 3000])["code"] == "context_length_exceeded"
+    assert error(["fine", "a" * 200_000])["code"] == "context_length_exceeded"
     assert error([""])["message"].startswith("the prompt is empty")
     for_all = {"dimensions": 999} if route == "embeddings" else {"temperature": -1}
     assert error(["a", "b"], **for_all)["message"].startswith(*for_all)
