@@ -57,9 +57,11 @@ class Side:
         else:
             self.start()
             self.settle()
-        yield
-        if self.tree:
-            self.tree.freeze()
+        try:
+            yield
+        finally:
+            if self.tree:
+                self.tree.freeze()
 
     def measure(self, jobs: Sequence[Job], streams: int) -> Point:
         async def run() -> Point:

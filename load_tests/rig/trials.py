@@ -4,6 +4,8 @@ import secrets
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from itertools import groupby
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -16,6 +18,8 @@ from .prompts import jobs_for
 from .rows import UNITS, Load, Row
 from .sides import Side
 from .verdict import Result, alternate
+
+_ATTEMPTS = 4
 
 
 class Run(Struct):
@@ -57,17 +61,37 @@ def run_rows(
                 sides[name] = lineup.make(name, load)
                 started.callback(sides[name].stop)
             runs: dict[str, list[Run]] = {name: [] for name in names}
-            for number, name in alternate(names, rounds):
-                jobs = jobs_for(load, lineup.model_of(name), f"{seed} {index} {number}")
-                run = _start(sides[name], jobs) if load.kind == "start" else _run(sides[name], jobs, load)
-                runs[name].append(run)
-                tell(_describe(name, run))
+            for number, turns in groupby(alternate(names, rounds), key=itemgetter(0)):
+                order = {name: sides[name] for _, name in turns}
+                for name, run in run_round(order, load, lineup, f"{seed} {index} {number}", tell).items():
+                    runs[name].append(run)
             needed = {name for _, later in trials[index + 1 :] for name in later if name not in PEERS}
             for name in set(sides) - needed:
                 sides.pop(name).stop()
             for name, row in rows.items():
                 if row.load == load and row.side in runs and (row.against or row.side) in runs:
                     yield name, _outcome(row, runs)
+
+
+def run_round(
+    order: Mapping[str, Side], load: Load, lineup: Lineup, seed: str, tell: Callable[[str], None]
+) -> dict[str, Run]:
+    """llama-server fails a request whose answer is not UTF-8. All sides then go again, on other prompts."""
+    for attempt in range(_ATTEMPTS):
+        runs = {}
+        for name, side in order.items():
+            jobs = jobs_for(load, lineup.model_of(name), f"{seed} {attempt}")
+            try:
+                runs[name] = _start(side, jobs) if load.kind == "start" else _run(side, jobs, load)
+            except Unavailable as error:
+                if name not in PEERS or "answered 500" not in error.reason or attempt == _ATTEMPTS - 1:
+                    raise
+                tell(f"{name} failed, so the round starts again: {error}")
+                break
+            tell(_describe(name, runs[name]))
+        else:
+            break
+    return runs
 
 
 def _run(side: Side, jobs: list[Job], load: Load) -> Run:

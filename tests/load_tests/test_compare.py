@@ -6,9 +6,14 @@ from pathlib import Path
 import psutil
 import pytest
 
+from bulkhead.bench.point import summarize
+from bulkhead.bench.target import Reply
+from bulkhead.errors import Unavailable
+from load_tests.rig.lineup import Lineup
 from load_tests.rig.processes import Tree
-from load_tests.rig.rows import ROWS
-from load_tests.rig.trials import plan
+from load_tests.rig.rows import ROWS, Load
+from load_tests.rig.sides import Side
+from load_tests.rig.trials import plan, run_round
 from load_tests.rig.verdict import Goal, Result, alternate
 from tests.servers import wait_until, wait_until_gone
 
@@ -48,6 +53,31 @@ def test_rows_share_runs_and_each_meets_its_baseline_in_one_trial():
     for row in ROWS.values():
         wanted = {row.side, row.against or row.side}
         assert sum(load == row.load and wanted <= set(sides) for load, sides in trials) == 1
+
+
+def test_a_round_starts_again_for_a_peers_failure_and_not_for_ours(tiny_llama):
+    class Fails(Side):
+        def __init__(self, times):
+            self.times, self.prompts = times, []
+
+        def measure(self, jobs, streams):
+            self.prompts.append(jobs[0].prompt)
+            reply = Reply()
+            reply.add(1.0, 1)
+            return summarize(
+                "1 stream", [(0.0, reply)], ["answered 500"] * (len(self.prompts) <= self.times), 1.0, 0.0
+            )
+
+    def play(**sides):
+        return run_round(sides, Load(1, 1), Lineup(str(tiny_llama), "", {}, None, "", {}), "seed", print)
+
+    ours, peer = Fails(0), Fails(1)
+    assert list(play(ours=ours, peer=peer)) == ["ours", "peer"]
+    assert ours.prompts == peer.prompts
+    assert ours.prompts[0] != ours.prompts[1]
+    for sides in ({"ours": Fails(1)}, {"peer": Fails(99)}):
+        with pytest.raises(Unavailable, match="500"):
+            play(**sides)
 
 
 def test_a_frozen_tree_stands_still_and_leaves_nothing():
