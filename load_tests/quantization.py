@@ -72,10 +72,11 @@ def main() -> int:
     rise, error = math.exp(statistics.fmean(losses)), statistics.stdev(losses) / math.sqrt(len(losses))
     gains = sorted(after / before for before, after in rounds)
     gain = statistics.median(gains)
-    print(f"perplexity {rise - 1:+.2%} (standard error {error:.2%}); target under {MOST_PERPLEXITY - 1:+.0%}")
+    print(f"perplexity {rise - 1:+.2%} (standard error {error:.2%})")
     moved = math.sqrt(statistics.fmean(loss * loss for loss in losses))
     print(f"logprobs moved by {moved:.4f} (root mean square), and at most {max(map(abs, losses)):.4f}")
-    print(f"decode speed {gain:.2f}x ({gains[0]:.2f} to {gains[-1]:.2f}); target at least {LEAST_SPEED}x")
+    print(f"decode speed {gain:.2f}x ({gains[0]:.2f} to {gains[-1]:.2f})")
+    print(f"int8's targets: perplexity under {MOST_PERPLEXITY - 1:+.0%}, and at least {LEAST_SPEED}x")
     return int(options.quantization == "int8" and not (rise < MOST_PERPLEXITY and gain >= LEAST_SPEED))
 
 

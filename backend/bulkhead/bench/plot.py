@@ -28,5 +28,5 @@ def plot(series: Mapping[str, Sequence[Point]], title: str, path: Path) -> None:
             axes.set_xlim(0, 1.15 * axes.get_xlim()[1])
             axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
             axes.grid(alpha=0.3)
-            axes.legend(loc="upper left")
+            axes.legend(loc="upper right", fontsize="small")
         figure.savefig(path, dpi=110)
