@@ -47,7 +47,14 @@ def test_a_private_cluster_stays_on_loopback_is_replaced_and_goes_with_the_engin
         expected = pilot.generate()
         assert [len(tokens) for tokens in expected] == [TOKENS] * len(PROMPTS)
         (driver,) = [process for process in machine.processes(".keeper") if ".keeper" in parent_of(process)]
-        assert pilot.generate(driver.kill) == expected
+        (rank,) = machine.ranks().values()
+
+        def end_cluster():
+            # The node outlives its driver by a moment, in which the streams could finish.
+            driver.kill()
+            wait_until_gone([rank])
+
+        assert pilot.generate(end_cluster) == expected
         assert pilot.ask("stats")["restarts"]["host"] == 1
         assert not pilot.ask("stats")["imported_ray"]
         assert machine.processes("raylet") and not machine.processes("dashboard/dashboard.py")
