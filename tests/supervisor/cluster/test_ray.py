@@ -28,11 +28,19 @@ def parent_of(process):
     return " ".join(process.parent().cmdline())
 
 
+def sockets(machine):
+    tables = [Path(f"/proc/{machine.init.pid}/net/{name}") for name in ("tcp", "tcp6")]
+    return [line.split() for table in tables if table.exists() for line in table.read_text().splitlines()[1:]]
+
+
 def listening_addresses(machine):
     """As the kernel spells them."""
-    tables = [Path(f"/proc/{machine.init.pid}/net/{name}") for name in ("tcp", "tcp6")]
-    rows = [line.split() for table in tables if table.exists() for line in table.read_text().splitlines()[1:]]
-    return {row[1].partition(":")[0] for row in rows if row[3] == "0A"}
+    return {row[1].partition(":")[0] for row in sockets(machine) if row[3] == "0A"}
+
+
+def resends(machine):
+    """Whether an established connection is waiting to send lost packets again."""
+    return any(row[3] == "01" and int(row[6], 16) for row in sockets(machine))
 
 
 def test_a_private_cluster_stays_on_loopback_is_replaced_and_goes_with_the_engine(
@@ -156,6 +164,8 @@ def test_streams_survive_a_frozen_rank_a_partition_and_a_killed_node_until_no_no
 
         # The node comes back in mid-stream, unnoticed, and is the spare for the next loss.
         assert pilot.generate(lambda: cluster.heal(machine)) == expected
+        # TCP has backed off meanwhile, and until it catches up Ray takes the node's CPU for reserved.
+        wait_until(lambda: not resends(machine) and not resends(cluster.head), 90, "TCP to catch up")
         killed = busy_worker()
         assert killed is not machine
         assert pilot.generate(killed.kill) == expected
