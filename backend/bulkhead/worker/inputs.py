@@ -79,7 +79,7 @@ class Inputs:
 
 
 class HostInputs(Inputs):
-    """For the CPU. A step leaves the caches cold, and then each call of torch costs some 30 µs."""
+    """For the CPU. A step leaves the caches cold, and then every call of torch is dear."""
 
     def __init__(self, device: Device, max_tokens: int, max_model_len: int) -> None:
         super().__init__(device, max_tokens, max_model_len)

@@ -27,7 +27,7 @@ from bulkhead_kernels.cpu.native.values import (
     value,
     vector,
 )
-from bulkhead_kernels.cpu.panels import PAIRED_INPUTS, Panels
+from bulkhead_kernels.cpu.panels import Panels, padded
 from bulkhead_kernels.cpu.product import STREAMS, TILE_ROWS, band_and_strip, finish, streams_of, tiles_of
 from bulkhead_kernels.operands import INT16_LENGTH, INT16_RUN
 
@@ -40,10 +40,6 @@ _LONGEST = 0.99 * 2**31 / INT16_LENGTH
 _LEAST_UNIT = 2.0**-126
 
 Tile = list[list[Variable]]
-
-
-def padded(inputs: Value) -> Value:
-    return ceil_div(inputs, PAIRED_INPUTS) * PAIRED_INPUTS
 
 
 def clear_end(rounded: Pointer, inputs: Value) -> None:

@@ -6,7 +6,7 @@ are padded to whole strips. Scales and zeros are [stack, panel, group, output].
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -33,6 +33,7 @@ STRIP_VECTORS = 4
 PAIRED_INPUTS = 16
 """Whatever is multiplied by pairs holds a multiple of this many inputs, the last of them zeros."""
 
+_Count = TypeVar("_Count", int, Value)
 _Order = Literal["plain", "paired", "nibbles"]
 """Where the two vectors lie: one after the other, or lane by lane in a 32-bit word or in a byte."""
 _ROWS_AT_ONCE, _INPUTS_AT_ONCE = 1024, 256
@@ -43,8 +44,8 @@ _VALUE_DTYPES = {"int16": torch.int16, "int8": torch.int8, "int4": torch.uint8, 
 _FP8_SHORTFALL = 256.0
 
 
-def padded(inputs: int) -> int:
-    return -(-inputs // PAIRED_INPUTS) * PAIRED_INPUTS
+def padded(inputs: _Count) -> _Count:
+    return (inputs + PAIRED_INPUTS - 1) // PAIRED_INPUTS * PAIRED_INPUTS
 
 
 def lay_out(form: Form, lanes: int, allocate: Allocate) -> Matrix:
@@ -151,8 +152,7 @@ class Panels:
 
     @property
     def panel_bytes(self) -> Value:
-        whole = ceil_div(self.inputs, PAIRED_INPUTS) * PAIRED_INPUTS
-        return (whole if self.encoding == "int16" else self.inputs) * self.step_bytes
+        return (padded(self.inputs) if self.encoding == "int16" else self.inputs) * self.step_bytes
 
     def start(self, panel: Value) -> Pointer:
         return self.data + panel * self.panel_bytes
