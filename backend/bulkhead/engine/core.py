@@ -10,14 +10,14 @@ import math
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
 
 from bulkhead.engine import suspects
 from bulkhead.engine.adapter_files import AdapterFile
 from bulkhead.engine.gate import Gate
 from bulkhead.engine.intake import Prepared
-from bulkhead.engine.lanes import Lanes, guarded
+from bulkhead.engine.lanes import Lanes
+from bulkhead.engine.masks import MaskJob, MaskResults, Masks
 from bulkhead.engine.model import Model
 from bulkhead.engine.reception import Reception
 from bulkhead.engine.request import Request, Sample
@@ -54,7 +54,7 @@ class Core:
         self.tally = Tally()
         self._requests: dict[int, Request] = {}
         self._flights: deque[list[Entry]] = deque()
-        self._mask_jobs = 0
+        self._masks = Masks(self.lanes, self._take_masks)
         self._ranks_ready = True
         self._pump_is_due = False
 
@@ -80,7 +80,7 @@ class Core:
             first, count = self._model.pooling.span(len(request.prompt_ids))
             sample.sequence.observed = range(first, first + count)
         self.scheduler.add(sample.sequence)
-        self._compute_masks([(request, sample, None)] if sample.constraint else [])
+        self._masks.compute([MaskJob(request, sample, None)] if sample.constraint else [])
         self._pump_soon()
 
     def end(self, request: Request, outcome: RequestOutput | BulkheadError) -> None:
@@ -117,7 +117,7 @@ class Core:
         while (
             self._ranks_ready and len(self._flights) <= self._model.capacity.stages and self._may_schedule()
         ):
-            entries = self.scheduler.schedule(bool(self._flights), bool(self._mask_jobs))
+            entries = self.scheduler.schedule(bool(self._flights), self._masks.coming)
             if not entries:
                 break
             for entry in entries:
@@ -145,7 +145,7 @@ class Core:
     def _commit(self, stepped: Stepped) -> None:
         self.tally.steps += 1
         advanced: dict[Request, None] = {}
-        unmasked: list[tuple[Request, Sample, int | None]] = []
+        unmasked: list[MaskJob] = []
         scores, pools, first = iter(stepped.scores), iter(stepped.pools), 0
         for entry in self._flights.popleft():
             sequence = entry.sequence
@@ -172,20 +172,20 @@ class Core:
                     unmasked += self._fork(request)
                 self._take_tokens(request, sample, tokens, stepped.logprobs, first - entry.samples)
                 if sample.constraint and not sample.finish_reason:
-                    unmasked.append((request, sample, tokens[-1]))
+                    unmasked.append(MaskJob(request, sample, tokens[-1]))
                 advanced[request] = None
             elif pool:
                 self._take_pool(request, sample, pool)
                 advanced[request] = None
             if sequence.suspect_until:
                 suspects.review(entry, self.scheduler)
-        self._compute_masks(unmasked)
+        self._masks.compute(unmasked)
         # The ranks get their next step before the listeners get their turn.
         self._pump()
         for request in advanced:
             self._deliver(request)
 
-    def _fork(self, request: Request) -> list[tuple[Request, Sample, int | None]]:
+    def _fork(self, request: Request) -> list[MaskJob]:
         """The prompt's blocks are now indexed, so the other samples will share them."""
         request.first_token = time.monotonic()
         self.tally.prompt_tokens += len(request.prompt_ids)
@@ -195,7 +195,7 @@ class Core:
         ]
         for sample in others:
             self.scheduler.add(sample.sequence)
-        return [(request, sample, None) for sample in others if sample.constraint]
+        return [MaskJob(request, sample, None) for sample in others if sample.constraint]
 
     def _take_tokens(
         self, request: Request, sample: Sample, tokens: list[int], logprobs: dict[int, Ranked], first: int
@@ -227,34 +227,18 @@ class Core:
         elif request.stream:
             self._tell(request, request.take_output())
 
-    def _compute_masks(self, wanted: list[tuple[Request, Sample, int | None]]) -> None:
-        """Grammars advance here alone, on committed tokens, so a recovery has nothing of theirs to undo."""
-
-        def advance(sample: Sample, token: int | None) -> Callable[[], bytes]:
-            constraint = sample.constraint
-            assert constraint
-            return lambda: constraint.advance(token)
-
-        def arrived(masks: list[bytes | BulkheadError] | BulkheadError) -> None:
-            assert isinstance(masks, list)
-            self._mask_jobs -= 1
-            for (request, sample, token), mask in zip(wanted, masks, strict=True):
-                if sample.sequence.ended:
-                    continue
-                if isinstance(mask, BulkheadError):
-                    self.end(request, mask)
-                elif token is not None and sample.constraint and sample.constraint.finished:
-                    self._finish(request, sample, "stop")
-                    self._deliver(request)
-                else:
-                    sample.sequence.mask = mask
-            self._pump()
-
-        if wanted:
-            self._mask_jobs += 1
-            self.lanes.run(
-                "mask", lambda: [guarded(advance(sample, token)) for _, sample, token in wanted], arrived
-            )
+    def _take_masks(self, results: MaskResults) -> None:
+        for (request, sample, token), mask in results:
+            if sample.sequence.ended:
+                continue
+            if isinstance(mask, BulkheadError):
+                self.end(request, mask)
+            elif token is not None and sample.constraint and sample.constraint.finished:
+                self._finish(request, sample, "stop")
+                self._deliver(request)
+            else:
+                sample.sequence.mask = mask
+        self._pump()
 
     def interrupt(self) -> Suspicion:
         self._ranks_ready = False
