@@ -59,6 +59,11 @@ def test_a_key_that_would_change_results_is_refused(key, value):
         parse_settings({"model": "a/b", key: value})
 
 
+@pytest.mark.parametrize(("written", "size"), [(1000, 1000), ("256M", 2**28), ("4G", 2**32), ("1.5g", 15e8)])
+def test_a_size_in_bytes_takes_the_short_forms(written, size):
+    assert parse_settings({"model": "a/b", "max_queued_bytes": written}).max_queued_bytes == size
+
+
 def test_a_token_is_never_shown():
     with pytest.raises(Unsupported, match="HF_TOKEN") as caught:
         parse_settings({"model": "a/b", "hf_token": "hush"})

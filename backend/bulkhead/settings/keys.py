@@ -14,7 +14,8 @@ from bulkhead.limits import MAX_LOGPROBS
 from bulkhead.settings.records import Speculation
 from bulkhead.values import INT64_MAX, Reader, boolean, integer, number, one_of
 
-_SUFFIXES = {"k": 10**3, "m": 10**6, "K": 2**10, "M": 2**20}
+_SUFFIXES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_SHORT_FORM = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([kKmMgG])")
 
 log = logging.getLogger("bulkhead")
 _SMALLEST_BLOCK = 16
@@ -31,11 +32,19 @@ def _name(key: str, value: object) -> str:
     return values.text(4096)(key, value)
 
 
+def _written_out(value: object) -> object:
+    """vLLM's short forms of a number: 8k is 8,000 and 8K is 8,192."""
+    if isinstance(value, str) and (found := _SHORT_FORM.fullmatch(value.strip())):
+        return int(Fraction(found[1]) * _SUFFIXES[found[2]])
+    return value
+
+
 def _tokens(key: str, value: object) -> int:
-    """A count, also in vLLM's short form: 8k is 8,000 and 8K is 8,192."""
-    if isinstance(value, str) and (found := re.fullmatch(r"\s*(\d{1,9}(?:\.\d{1,9})?) ?([kKmM])\s*", value)):
-        value = int(Fraction(found[1]) * _SUFFIXES[found[2]])
-    return integer(1)(key, value)
+    return integer(1)(key, _written_out(value))
+
+
+def _bytes(key: str, value: object) -> int:
+    return integer(1, INT64_MAX)(key, _written_out(value))
 
 
 def _model_length(key: str, value: object) -> int | None:
@@ -151,6 +160,7 @@ HONOURED: dict[str, tuple[Reader, str]] = {
     "max_logprobs": (_max_logprobs, "most logprobs that a request may ask for at each position"),
     "max_queued_requests": (integer(1), "most requests that may wait; more are refused"),
     "max_queued_tokens": (_tokens, "most prompt tokens that may wait; more are refused"),
+    "max_queued_bytes": (_bytes, "most memory that waiting requests may take; more are refused"),
     "disable_log_stats": (boolean, "do not log the periodic statistics line"),
     "hang_timeout_s": (_seconds, "seconds without progress after which the ranks are replaced"),
     "collective_timeout_s": (_seconds, "seconds after which a collective fails by itself"),

@@ -49,6 +49,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_logprobs: int = 20
     max_queued_requests: int = 10_000
     max_queued_tokens: int = 20_000_000
+    max_queued_bytes: int = 256 << 20
     disable_log_stats: bool = False
 
     hang_timeout_s: float = 2.0
