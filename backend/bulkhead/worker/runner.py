@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from bulkhead.messages import Step, Stepped, scratch_step
+from bulkhead.messages import LAST_SAMPLED, Admit, Sampling, Step, Stepped, scratch_step
 from bulkhead.models.decoder import Decoder
 from bulkhead.worker.collectives.peers import Collectives
 from bulkhead.worker.greedy import Greedy
@@ -101,6 +101,17 @@ class Runner:
         self._row_slots[self._scratch] = 0 if adapted else NO_ADAPTER
         self.run(scratch_step(self._scratch, counts))
         self._row_slots[self._scratch] = NO_ADAPTER
+
+    def use_every_rule(self) -> None:
+        """Kernels are compiled or loaded at their first use, which must not count towards a hang."""
+        row = self._scratch
+        rules = Sampling(
+            0, 1, temperature=0.0, presence_penalty=1.0, logit_bias={0: 1.0}, allowed_token_ids=[0, 1],
+            min_tokens=1, stop_token_ids=[0], logprobs=2,
+        )  # fmt: skip
+        self._collectives.board.tick()
+        self.run(Step([row], [0], [1], [1], [LAST_SAMPLED], admits=[Admit(row, rules, history=[0])]))
+        self.sampler.admit(Admit(row, Sampling(0, 0, temperature=0.0)))
 
     def run(self, step: Step) -> Callable[[], Stepped]:
         self._admit(step)
