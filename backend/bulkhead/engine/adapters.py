@@ -16,6 +16,7 @@ from bulkhead.messages import ModelFacts
 from bulkhead.settings import Settings
 
 log = logging.getLogger("bulkhead")
+AdapterSource = Future[AdapterFile]
 
 
 class Adapters:
@@ -23,6 +24,7 @@ class Adapters:
         self._settings, self._facts, self._model = settings, facts, model
         self._lock = threading.Lock()
         self._named: dict[str, Future[AdapterFile]] = {}
+        self._users: dict[int, AdapterSource] = {}
         self._reader = ThreadPoolExecutor(2, "bulkhead-adapters")
 
     def _check_enabled(self) -> None:
@@ -73,6 +75,14 @@ class Adapters:
             return reading
         known = ", ".join(map(values.show, self.names()[:10])) or "none"
         raise NotFound(f"lora_name {values.show(name)} names no adapter of this model, which has {known}")
+
+    def acquire(self, source: AdapterSource, number: int, priority: int) -> Future[AdapterFile]:
+        """The weights, which stay in memory until the request with this number is released."""
+        self._users[number] = source
+        return source
+
+    def release(self, number: int) -> None:
+        self._users.pop(number, None)
 
     def close(self) -> None:
         self._reader.shutdown(wait=False, cancel_futures=True)

@@ -39,6 +39,8 @@ class TokenizerFiles:
         self.config = _CLASS_DEFAULTS.get(self._kind, {}) | config
         self.named_tokens: dict[str, str] = {}
         """`bos_token` and its like, as a chat template sees them."""
+        self.single_start: int | None = None
+        """A start token that is added only to a text that does not begin with it."""
         self._file = next(filter(self._has, ("tokenizer.json", "tokenizer.model", "vocab.json")), None)
         try:
             self.backend = self._build()
