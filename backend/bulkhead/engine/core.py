@@ -10,10 +10,10 @@ import math
 import secrets
 import time
 from collections import deque
-from concurrent.futures import Future
 
 from bulkhead.engine import suspects
 from bulkhead.engine.adapter_files import AdapterFile
+from bulkhead.engine.adapters import AdapterSource
 from bulkhead.engine.gate import Gate
 from bulkhead.engine.intake import Prepared
 from bulkhead.engine.lanes import Lanes
@@ -58,13 +58,14 @@ class Core:
         self._ranks_ready = True
         self._pump_is_due = False
 
-    def add(self, request: Request, adapter: Future[AdapterFile] | None) -> None:
+    def add(self, request: Request, adapter: AdapterSource | None) -> None:
         if request.ended:
             return
         if (timeout_s := request.params.timeout_s) is not None:
             error = DeadlineExceeded(f"the request did not finish within its timeout_s of {timeout_s:g}")
             request.timer = self._loop.call_at(request.arrived + timeout_s, self.end, request, error)
-        self._reception.receive(request, adapter)
+        reading = adapter and self._model.adapters.acquire(adapter, request.number, request.params.priority)
+        self._reception.receive(request, reading)
 
     def _enqueue(self, request: Request, prepared: Prepared, adapter: AdapterFile | None) -> None:
         if request.ended:
@@ -87,6 +88,7 @@ class Core:
         if request.ended:
             return
         request.ended = True
+        self._model.adapters.release(request.number)
         if request.timer:
             request.timer.cancel()
         for sample in request.samples:

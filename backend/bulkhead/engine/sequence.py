@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 
 from bulkhead.engine.adapter_files import AdapterFile
+from bulkhead.engine.forked_tokens import Tokens
 from bulkhead.messages import Sampling
 
 
@@ -14,7 +15,7 @@ class Sequence:
     number: int
     """Its request's number of arrival."""
     index: int
-    tokens: list[int]
+    tokens: Tokens
     """The prompt, and then the committed output."""
     max_length: int
     sampling: Sampling

@@ -6,6 +6,7 @@ but the speed. It stands down for a large batch, and for a sequence whose guesse
 
 from dataclasses import dataclass
 
+from bulkhead.engine.forked_tokens import Tokens
 from bulkhead.engine.sequence import Sequence
 from bulkhead.settings import Speculation
 
@@ -40,7 +41,7 @@ class Guesser:
             s: guesses for s, record in self._records.items() if (guesses := self._look_up(s.tokens, record))
         }
 
-    def _look_up(self, tokens: list[int], record: _Record) -> list[int]:
+    def _look_up(self, tokens: Tokens, record: _Record) -> list[int]:
         if len(tokens) < record.resting_until:
             return []
         text = record.text = record.text + "".join(map(chr, tokens[len(record.text) :]))

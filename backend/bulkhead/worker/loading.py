@@ -11,7 +11,7 @@ from torch import Tensor
 
 from bulkhead.errors import BulkheadError, Unavailable
 from bulkhead.machine import show_bytes
-from bulkhead.messages import LAST_SAMPLED, Admit, Load, Loaded, ModelFacts, Sampling, Step, scratch_step
+from bulkhead.messages import Load, Loaded, ModelFacts, scratch_step
 from bulkhead.models.blueprint import Blueprint
 from bulkhead.models.decoder import Decoder
 from bulkhead.worker.collectives.peers import Collectives
@@ -175,22 +175,11 @@ class Loader:
         self._device.synchronize()
         return time.perf_counter() - started
 
-    def _use_every_rule(self, runner: Runner) -> None:
-        """Kernels are compiled or loaded at their first use, which must not count towards a hang."""
-        row = self._settings.max_num_seqs
-        rules = Sampling(
-            0, 1, temperature=0.0, presence_penalty=1.0, logit_bias={0: 1.0}, allowed_token_ids=[0, 1],
-            min_tokens=1, stop_token_ids=[0], logprobs=2,
-        )  # fmt: skip
-        self._collectives.board.tick()
-        runner.run(Step([row], [0], [1], [1], [LAST_SAMPLED], admits=[Admit(row, rules, history=[0])]))
-        runner.sampler.admit(Admit(row, Sampling(0, 0, temperature=0.0)))
-
     def _warm_up(self, runner: Runner) -> list[tuple[int, float]]:
         sequences = min(self._settings.max_num_seqs, self._step_tokens)
         batches = self._device.warm_up_batches(min(self._step_tokens, runner.max_model_len), sequences)
         runner.record(batches, self._device.graph_sizes(sequences))
-        self._use_every_rule(runner)
+        runner.use_every_rule()
         largest = max(batches, key=sum)
         self._run(runner, largest)
         return [(sum(counts), self._run(runner, counts)) for counts in (largest, [1])]
