@@ -11,10 +11,12 @@ import re
 from pathlib import Path
 from typing import Any
 
-from bulkhead.errors import InvalidArgument, NotFound
+from bulkhead.errors import InvalidArgument, NotFound, Unsupported
 from bulkhead.values import show
 
 _MAX_FILE_BYTES = 64 << 20
+# A URL that was taken for a path keeps only one of its two slashes, and may follow a folder.
+_URL_SCHEME = re.compile(r"(?:^|/)([a-z][a-z0-9+.-]{1,30}):/", re.IGNORECASE)
 _KEY_OR_BRACE = re.compile(r'("(?:[^"\\]|\\.)*+")(\s*:)?|[{}]')
 
 
@@ -31,6 +33,17 @@ def path_text(path: str | os.PathLike[str]) -> str:
 def locate(text: str, base: Path | None = None) -> Path:
     """An absolute path from one that may start with `~` or be relative to `base`."""
     return (to_path(base or ".") / os.path.expanduser(to_path(text))).absolute()
+
+
+def refuse_url(what: str, path: Path, other_way: str = "") -> None:
+    """Raises if `path` is a URL and no real folder. A URL may hold a secret, so it is not quoted."""
+    found = _URL_SCHEME.search(path_text(path))
+    if not found or os.path.exists(to_path(path_text(path)[: found.end()])):
+        return
+    advice = f"copy or mount its files on this machine and name their folder{other_way}"
+    if found[1].lower() == "file":
+        advice = "write the folder's path without file://"
+    raise Unsupported(f"{what} is a URL ({found[1]}://...), which is not supported; {advice}")
 
 
 def read_bytes(path: Path, limit: int = _MAX_FILE_BYTES) -> bytes:

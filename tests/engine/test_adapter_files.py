@@ -9,6 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from bulkhead.engine.adapter_files import read_adapter
 from bulkhead.errors import BulkheadError, Unsupported
+from bulkhead.files import locate
 from bulkhead.messages import ModelFacts
 from tests.vocabularies import write_json
 
@@ -115,3 +116,9 @@ def test_an_adapter_that_cannot_be_used_is_refused_with_its_cause(tmp_path, dama
     damage(tmp_path)
     with pytest.raises(BulkheadError, match=cause):
         read_adapter(tmp_path, FACTS, 8)
+
+
+def test_a_url_is_refused_with_advice_and_not_quoted():
+    with pytest.raises(Unsupported, match=r"is a URL \(s3://\.\.\.\).*copy or mount") as caught:
+        read_adapter(locate("s3://bucket/x?signature=hush"), FACTS, 8)
+    assert "hush" not in str(caught.value)

@@ -52,7 +52,47 @@ def test_keys_of_vllm_repositories_are_honoured_or_get_one_log_line(caplog):
 
 @pytest.mark.parametrize(
     ("key", "value"),
-    [("data_parallel_size", 2), ("kv_cache_dtype", "fp8"), ("rope_scaling", {"factor": 2})],
+    [
+        ("performance_mode", "throughput"),
+        ("attention_config", {"backend": "FLASHINFER"}),
+        ("moe_backend", "triton"),
+        ("enable_flashinfer_autotune", False),
+        ("kv_cache_metrics", True),
+        ("shutdown_timeout", 30),
+        ("nnodes", 1),
+        ("node_rank", 0),
+        ("kv_cache_dtype", "bfloat16"),
+        ("kv_cache_dtype", "float16"),
+        ("prefill_context_parallel_size", 1),
+        ("mamba_cache_dtype", "float32"),
+        ("structured_outputs_config", {"backend": "xgrammar", "disable_any_whitespace": False}),
+        ("structured_outputs_config", '{"backend": "guidance", "reasoning_parser": ""}'),
+    ],
+)
+def test_a_key_that_only_tunes_vllm_gets_one_log_line(caplog, key, value):
+    with caplog.at_level(logging.INFO, "bulkhead"):
+        assert parse_settings({"model": "a/b", key: value}) == Settings(model="a/b")
+    assert [line.partition(":")[0] for line in caplog.messages] == [f"The setting {key} has no effect"]
+
+
+def test_the_queue_takes_its_bounds_under_vllms_names():
+    settings = parse_settings({"model": "a/b", "max_num_queued_reqs": 9, "max_num_queued_tokens": "8k"})
+    assert (settings.max_queued_requests, settings.max_queued_tokens) == (9, 8000)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("data_parallel_size", 2),
+        ("kv_cache_dtype", "fp8"),
+        ("rope_scaling", {"factor": 2}),
+        ("nnodes", 2),
+        ("device_ids", [2, 3]),
+        ("lora_target_modules", ["o_proj"]),
+        ("watermark_config", {"key": 1}),
+        ("quantization_config", {"linear": "fp8"}),
+        ("structured_outputs_config", {"backend": "auto", "disable_any_whitespace": True}),
+    ],
 )
 def test_a_key_that_would_change_results_is_refused(key, value):
     with pytest.raises(Unsupported, match=key):
@@ -62,6 +102,28 @@ def test_a_key_that_would_change_results_is_refused(key, value):
 @pytest.mark.parametrize(("written", "size"), [(1000, 1000), ("256M", 2**28), ("4G", 2**32), ("1.5g", 15e8)])
 def test_a_size_in_bytes_takes_the_short_forms(written, size):
     assert parse_settings({"model": "a/b", "max_queued_bytes": written}).max_queued_bytes == size
+
+
+@pytest.mark.parametrize("key", ["model", "tokenizer"])
+@pytest.mark.parametrize(
+    ("url", "advice"),
+    [
+        ("s3://bucket/hush", r"\(s3://\.\.\.\).*copy or mount"),
+        ("GS://bucket/hush", r"\(GS://\.\.\.\).*copy or mount"),
+        (Path("oci+https://me:hush@registry/x"), r"\(oci\+https://\.\.\.\).*copy or mount"),
+        ("https://hub.example/a/b?token=hush", "hub id such as owner/name"),
+        ("file:///models/hush", "without file://"),
+    ],
+)
+def test_a_url_is_refused_with_advice_and_not_quoted(key, url, advice):
+    with pytest.raises(Unsupported, match=f"^UNSUPPORTED: {key} is a URL.*{advice}") as caught:
+        parse_settings({"model": "a/b", key: url})
+    assert "hush" not in str(caught.value)
+
+
+def test_a_folder_whose_name_reads_as_a_url_is_a_folder(tmp_path):
+    (tmp_path / "s3:" / "bucket").mkdir(parents=True)
+    assert parse_settings({"model": "s3://bucket"}, tmp_path).model == str(tmp_path / "s3:" / "bucket")
 
 
 def test_a_token_is_never_shown():

@@ -16,7 +16,7 @@ from bulkhead import values
 from bulkhead.engine.module_patterns import first_matches
 from bulkhead.engine.sandbox import Sandbox
 from bulkhead.errors import InvalidArgument, NotFound, Unsupported
-from bulkhead.files import path_text, read_bytes, read_object, to_path
+from bulkhead.files import path_text, read_bytes, read_object, refuse_url, to_path
 from bulkhead.messages import AdapterModule, AdapterTensor, ModelFacts
 
 _TENSOR_NAME = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
@@ -51,6 +51,7 @@ class AdapterFile:
 
 def read_adapter(folder: Path, facts: ModelFacts, max_rank: int) -> AdapterFile:
     folder = to_path(folder)
+    refuse_url("its folder", folder)
     config = read_object(folder / "adapter_config.json")
     try:
         _check_options(config)

@@ -121,7 +121,8 @@ _dtype = one_of(
 )
 _load_format = one_of(
     *("auto", "safetensors", "pt", "dummy"),
-    **{"hf": "auto", "fastsafetensors": "safetensors", "runai_streamer": "safetensors"},
+    **{"hf": "auto", "npcache": "pt"},
+    **dict.fromkeys(("fastsafetensors", "instanttensor", "runai_streamer"), "safetensors"),
 )
 
 HONOURED: dict[str, tuple[Reader, str]] = {

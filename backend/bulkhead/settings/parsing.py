@@ -9,7 +9,7 @@ from typing import Any
 
 from bulkhead import values
 from bulkhead.errors import BulkheadError, InvalidArgument
-from bulkhead.files import locate, path_text, read_object
+from bulkhead.files import locate, path_text, read_object, refuse_url
 from bulkhead.settings.foreign import IGNORED, REFUSED, RENAMED, why_ignored
 from bulkhead.settings.keys import HONOURED
 from bulkhead.settings.records import Settings
@@ -65,6 +65,8 @@ def _anchor_paths(found: dict[str, Any], base: Path | None) -> None:
         if name := found.get(key):
             # The vLLM backend takes a relative folder from the server's working directory.
             folders = [place for place in (locate(name, base), locate(name)) if os.path.isdir(place)]
+            if not folders:
+                refuse_url(key, locate(name, base), ", or give a hub id such as owner/name")
             if folders or not HUB_ID.fullmatch(name):
                 found[key] = path_text(folders[0] if folders else locate(name, base))
     for key in ("download_dir", "incident_dir"):
