@@ -34,10 +34,15 @@ def conversation(arguments):
 
 
 @pytest.fixture(scope="module")
-def render():
+def sandbox():
     sandbox = Sandbox()
-    yield lambda folder, *chat: ChatTemplate(Tokenizer.load(folder).files, sandbox).render(Chat(*chat))
+    yield sandbox
     sandbox.close()
+
+
+@pytest.fixture
+def render(sandbox):
+    return lambda folder, *chat: ChatTemplate(Tokenizer.load(folder).files, sandbox).render(Chat(*chat))
 
 
 @pytest.mark.parametrize("tools", [None, TOOLS])
@@ -122,8 +127,57 @@ def test_a_faulty_template_fails_its_request_alone(render, tmp_path, template, c
     assert render(write_byte_level(tmp_path, chat_template="fine"), HELLO) == "fine"
 
 
-def test_variables_reach_the_template_and_a_call_that_was_cut_short_stays_text(render, tmp_path):
-    write_byte_level(tmp_path)
-    template = "{{ enable_thinking }} {{ messages[2].tool_calls[0].function.arguments }}"
-    (tmp_path / "chat_template.jinja").write_text(template)
-    assert render(tmp_path, conversation('{"a": '), None, {"enable_thinking": False}) == 'False {"a": '
+def test_variables_reach_the_template(render, tmp_path):
+    write_byte_level(tmp_path, chat_template="{{ enable_thinking }}")
+    assert render(tmp_path, HELLO, None, {"enable_thinking": False}) == "False"
+
+
+@pytest.mark.parametrize("blank", [{"content": None}, {}], ids=["null", "absent"])
+def test_a_turn_with_no_content_reads_as_an_empty_one(render, tmp_path, blank):
+    template = "{% for m in messages %}{{ '[' + m.content + ']' }}{{ 'tool_calls' in m }}{% endfor %}"
+    write_byte_level(tmp_path, chat_template=template)
+    calls = conversation("{}")[2]["tool_calls"]
+    turns = [
+        {"role": "assistant", "tool_calls": calls},
+        {"role": "tool"},
+        {"role": "assistant", "tool_calls": []},
+    ]
+    assert render(tmp_path, [turn | blank for turn in turns]) == "[]True[]False[]False"
+
+
+def test_arguments_that_hold_no_object_read_as_an_empty_one(render, tmp_path):
+    loop = "{% for key, value in messages[2].tool_calls[0].function.arguments.items() %}"
+    write_byte_level(tmp_path, chat_template="(" + loop + "{{ key }}={{ value }}{% endfor %})")
+    whole = '{"a": [1], "b": "é"}'
+    assert render(tmp_path, conversation(whole)) == "(a=[1]b=é)"
+    for arguments in [*(whole[:end] for end in range(len(whole))), None, "null", "[1]", '"a"', "[" * 5000]:
+        assert render(tmp_path, conversation(arguments)) == "()"
+
+
+TURNS = "{% for m in messages %}{{ m.content }}{% endfor %}"
+LISTED = "{% for tool in tools %}{{ tool.function.name + tool.function.description }}{% endfor %}"
+SYSTEM = "messages[0].role == 'system'"
+
+
+@pytest.mark.parametrize(
+    ("template", "tool_format"),
+    [
+        (TURNS, None),
+        ("{% for m in messages %}{{ m.content }}{{ m['tools'] | default('') }}{% endfor %}", None),
+        ("{# no tools, and no <tool_call> #}" + TURNS, None),
+        ("{% if tools %}You have tools. <tool_call>{% endif %}" + TURNS, None),
+        ("{% if " + SYSTEM + " %}" + LISTED + "{% endif %}<tool_call>", None),
+        (LISTED + "<tool_call>", "hermes"),
+        ("{% if " + SYSTEM + " %}{{ raise_exception('No') }}{% endif %}" + LISTED + "<tool_call>", "hermes"),
+        (LISTED + 'ipython "parameters"', "llama3"),
+        (LISTED + "<tool_call><function=", "other"),
+    ],
+)
+def test_a_template_has_a_tool_format_only_if_it_shows_tools(
+    sandbox, tmp_path, caplog, template, tool_format
+):
+    found = ChatTemplate(Tokenizer.load(write_byte_level(tmp_path, chat_template=template)).files, sandbox)
+    assert found.tool_format == tool_format
+    for _ in range(2):
+        assert ("météo" in found.render(Chat(HELLO, TOOLS))) == (tool_format is not None)
+    assert caplog.text.count("chat template leaves out") == (tool_format is None)

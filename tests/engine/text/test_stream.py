@@ -73,6 +73,33 @@ def test_a_stop_string_that_ends_before_min_tokens_does_not_count(tokenizer):
     assert ("".join(chunks), stopped) == (" the fox dog ", True)
 
 
+@pytest.mark.parametrize(
+    ("stop", "before", "included"),
+    [
+        ("{one}", "the fox", "the fox"),
+        ("{two}", "the fox dog", "the fox dog"),
+        ("ox{one}", "the f", "the fox"),
+        ("{one} do", "the fox", "the fox do"),
+        ("x{one} dog{two} e", "the fo", "the fox dog e"),
+        ("fox dog", "the ", "the fox dog"),
+        ("{one} cat", None, None),
+        ("{two} end?", None, None),
+        ("<", None, None),
+    ],
+)
+def test_a_skipped_token_counts_in_a_stop_string_that_spells_it_whole(tokenizer, stop, before, included):
+    one, two = sorted(tokenizer.special_ids)[:2]
+    the, fox, dog, end = tokenizer.encode("a the fox dog end")[-4:]
+    ids, stop = (
+        [the, fox, one, dog, two, end],
+        stop.format(one=tokenizer.added[one], two=tokenizer.added[two]),
+    )
+    for include, expected in ((False, before), (True, included)):
+        chunks, stopped = stream(tokenizer, ids, [300], stop=stop, include_stop_str_in_output=include)
+        assert ("".join(chunks), stopped) == (" " + (expected or "the fox dog end"), expected is not None)
+    assert not stream(tokenizer, ids, [300], min_tokens=len(ids), stop=stop)[1]
+
+
 def test_there_is_no_text_without_detokenize_or_a_tokenizer(tokenizer):
     assert stream(tokenizer, [300], detokenize=False)[0] == stream(None, [300])[0] == ["", ""]
 

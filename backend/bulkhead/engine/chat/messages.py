@@ -1,12 +1,12 @@
 """A client's messages and tools, checked and put in the form that templates expect."""
 
-import contextlib
 import json
 from typing import Any
 
 from bulkhead import limits
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.prompts import Chat
+from bulkhead.tool_calls import read_arguments
 from bulkhead.values import show, wrong
 
 _SET_HERE = {"messages", "tools", "documents", "add_generation_prompt"}
@@ -47,10 +47,15 @@ def _message(key: str, raw: object) -> dict[str, Any]:
     message = {name: value for name, value in raw.items() if value is not None}
     if not isinstance(message.get("role"), str):
         raise wrong(f"{key}.role", "a string", message.get("role"))
+    if message.get("tool_calls") == []:
+        del message["tool_calls"]
+    # A model may only call, and a function may return nothing; templates still join the content to text.
+    if message["role"] in ("assistant", "tool") or "tool_calls" in message:
+        message.setdefault("content", "")
     content = message.get("content")
     if isinstance(content, list):
         message["content"] = "\n".join(_text(f"{key}.content", part) for part in content)
-    elif not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+    elif not isinstance(content, str):
         raise wrong(f"{key}.content", "a string or a list of text parts", content)
     if "tool_calls" in message:
         if not isinstance(message["tool_calls"], list):
@@ -69,12 +74,8 @@ def _text(key: str, part: object) -> str:
 
 
 def _call(key: str, call: object) -> dict[str, Any]:
-    """OpenAI's clients send a call's arguments as JSON text, and templates expect the object."""
     if not isinstance(call, dict):
         raise wrong(f"each entry of {key}", "an object", call)
-    function = call.get("function")
-    if isinstance(function, dict) and isinstance(text := function.get("arguments"), str):
-        # A call that was cut short is no JSON, and stays text, so that the model can be asked to try again.
-        with contextlib.suppress(InvalidArgument):
-            return call | {"function": function | {"arguments": limits.parse_json(text.strip() or "{}", key)}}
+    if isinstance(function := call.get("function"), dict):
+        return call | {"function": function | {"arguments": read_arguments(function.get("arguments"))}}
     return call

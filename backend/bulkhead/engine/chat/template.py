@@ -1,16 +1,35 @@
 """A checkpoint's chat templates, from whichever file holds them."""
 
+import contextlib
+import logging
 import os
 import re
+from functools import cached_property
 
 from bulkhead.engine.chat.messages import serialize
 from bulkhead.engine.sandbox import Sandbox
 from bulkhead.engine.text.loading import TokenizerFiles
-from bulkhead.errors import Unsupported
+from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.files import read_object, read_text
 from bulkhead.prompts import Chat
+from bulkhead.tool_calls import HERMES_OPENER
+
+log = logging.getLogger("bulkhead")
 
 _FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+_PROBE_NAME = "bulkhead_probe"
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": _PROBE_NAME,
+        "description": "Finds a city.",
+        "parameters": {
+            "type": "object",
+            "properties": {"city": {"type": "string", "description": "Its name."}},
+            "required": ["city"],
+        },
+    },
+}
 
 
 class ChatTemplate:
@@ -18,20 +37,40 @@ class ChatTemplate:
         self._named_tokens = files.named_tokens
         self._sandbox = sandbox
         self._templates = _read_templates(files)
+        self._warned = False
 
-    @property
+    @cached_property
     def tool_format(self) -> str | None:
         """How the model was taught to call tools. None if its template shows it none."""
         template = self._templates.get("tool_use") or self._templates.get("default", "")
-        if not re.search(r"\btools\b", template):
+        if not re.search(r"\btools\b", template) or not self._shows_tools():
             return None
         # Some families put XML, not JSON, between the same tags.
-        if "<tool_call>" in template and not re.search("<function=|<arg_key>", template):
+        if HERMES_OPENER in template and not re.search("<function=|<arg_key>", template):
             return "hermes"
         return "llama3" if "ipython" in template and '"parameters"' in template else "other"
 
     def render(self, chat: Chat) -> str:
         """The prompt for the assistant's next turn. It has its own start token, if it needs one."""
+        if chat.tools and self.tool_format is None and self._templates and not self._warned:
+            self._warned = True
+            log.warning(
+                "A chat has tools, which this model's chat template leaves out. "
+                "Describe them in a message, as the OpenAI gateway does."
+            )
+        return self._render(chat)
+
+    def _shows_tools(self) -> bool:
+        """A template may have the word and still not read the variable, or read it only in some chats."""
+        question = {"role": "user", "content": "Where is it?"}
+        for messages in ([question], [{"role": "system", "content": "Be brief."}, question]):
+            # A template that refuses one of these chats tells nothing by that.
+            with contextlib.suppress(InvalidArgument):
+                if _PROBE_NAME not in self._render(Chat(messages, [_PROBE_TOOL])):
+                    return False
+        return True
+
+    def _render(self, chat: Chat) -> str:
         # Jinja is imported only by those who chat.
         from bulkhead.engine.chat.rendering import render
 

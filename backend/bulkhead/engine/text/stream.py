@@ -1,11 +1,14 @@
 """One sample's text, a token at a time, at a cost that does not grow with its length."""
 
 import codecs
+import re
 from bisect import bisect_left
 from collections.abc import Sequence
 
 from bulkhead.engine.text.tokenizer import Tokenizer
 from bulkhead.sampling_params import SamplingParams
+
+_PLACEHOLDERS = re.compile("[\ud800-\udfff]")
 
 
 class TextStream:
@@ -18,6 +21,7 @@ class TextStream:
         "_params",
         "_partial",
         "_stops",
+        "_token_stops",
         "_tokenizer",
         "stopped",
     )
@@ -29,6 +33,8 @@ class TextStream:
         self._tokenizer = tokenizer if params.detokenize else None
         self._params = params
         self._stops = sorted(params.stop)
+        self._token_stops: Sequence[str] = ()
+        """The stop strings, with a placeholder for each skipped token in them that has come so far."""
         self._partial = b""
         self._held = ""
         self._after_added = False
@@ -41,7 +47,7 @@ class TextStream:
         if tokenizer is None or self.stopped:
             return ""
         if self._params.skip_special_tokens and token in tokenizer.special_ids:
-            return ""
+            return self._skip(token, tokenizer.added[token], may_stop)
         piece = tokenizer.opening_piece(token) if self._opening else tokenizer.piece(token)
         self._opening = False
         if not (self._params.spaces_between_special_tokens or self._params.skip_special_tokens):
@@ -51,14 +57,31 @@ class TextStream:
         data = self._partial + piece
         text, used = codecs.utf_8_decode(data, "replace", False)
         self._partial = data[used:]
-        return self._screen(text, may_stop) if self._stops else text
+        return self._visible(self._screen(text, may_stop)) if self._stops else text
 
     def flush(self) -> str:
         """What was held back, once the sample has ended."""
         held = "" if self._params.include_stop_str_in_output else self._held
         rest = "" if self.stopped else held + self._partial.decode(errors="replace")
         self._held, self._partial = "", b""
-        return rest
+        return self._visible(rest)
+
+    def _skip(self, token: int, name: str, may_stop: bool) -> str:
+        """A skipped token has no text, yet it counts in a stop string that spells it in full.
+
+        It is screened as a placeholder of surrogates, which no text holds. By its name, `<|end|>` would
+        also match the stop string `end`.
+        """
+        stops = self._params.stop
+        if not any(name in stop for stop in stops):
+            return ""
+        placeholder = chr(0xD800 + (token >> 10)) + chr(0xDC00 + (token & 0x3FF))
+        self._token_stops = [stop.replace(name, placeholder) for stop in self._token_stops or stops]
+        self._stops = sorted({*stops, *self._token_stops})
+        return self._visible(self._screen(placeholder, may_stop))
+
+    def _visible(self, text: str) -> str:
+        return _PLACEHOLDERS.sub("", text) if self._token_stops else text
 
     def _screen(self, text: str, may_stop: bool) -> str:
         old = len(self._held)

@@ -1,12 +1,12 @@
 """Tools, calls and results as plain messages, for a chat template that would leave them out."""
 
-import contextlib
 import json
 
-from bulkhead import limits, values
-from bulkhead.errors import InvalidArgument, Unsupported
+from bulkhead import values
+from bulkhead.errors import Unsupported
 from bulkhead.gateway.fields import Body
 from bulkhead.gateway.tools.styles import HERMES
+from bulkhead.tool_calls import read_arguments
 
 _BRIEF = """These functions are available to you:
 <tools>
@@ -28,6 +28,8 @@ def spell_out(messages: list[Body], tools: list[Body] | None) -> list[Body]:
         if not isinstance(calls, list):
             raise values.wrong(f"{key}.tool_calls", "a list", calls)
         content = message.get("content")
+        if content is None and (calls or role in ("assistant", "tool")):
+            content = ""
         parts = [_text(key, content)] if content or not calls else []
         text = "\n".join([*parts, *(_call(f"{key}.tool_calls", call) for call in calls)])
         if role == "tool":
@@ -61,10 +63,6 @@ def _call(key: str, call: object) -> str:
     function = call.get("function") if isinstance(call, dict) else None
     if not isinstance(function, dict):
         raise values.wrong(f"each entry of {key}", "an object with a function", call)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        # A call that was cut short stays text.
-        with contextlib.suppress(InvalidArgument):
-            arguments = limits.parse_json(arguments, key)
+    arguments = read_arguments(function.get("arguments"))
     text = json.dumps({"name": function.get("name"), "arguments": arguments}, ensure_ascii=False)
     return f"{HERMES.opener}\n{text}\n{HERMES.closer}"
