@@ -7,6 +7,7 @@ MessagePack, decoded into these types and no others.
 import struct
 from typing import Literal, NamedTuple
 
+import numpy as np
 from msgspec import Struct, msgpack
 
 from bulkhead.settings import Settings
@@ -15,6 +16,8 @@ LAST_SAMPLED = -1
 """In `Step.tokens`: the token that the previous step sampled, which the stub has yet to see."""
 NOT_FINITE = -1
 """In `Stepped.tokens`: the logits held NaN or infinity, or every token was masked."""
+TOKEN_VALUE = np.dtype([("token", "<i4"), ("value", "<f4")])
+"""The element of packed biases and logprobs."""
 
 
 class Inspect(Struct, tag=True):
@@ -40,6 +43,8 @@ class Probe(Struct, tag=True):
 
 
 class Sampling(Struct, omit_defaults=True):
+    """The three lists of tokens are packed, and a request's samples share one copy of each."""
+
     key: int
     """Stands for the seed and the sample's index."""
     prompt_length: int
@@ -50,11 +55,13 @@ class Sampling(Struct, omit_defaults=True):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: dict[int, float] | None = None
-    allowed_token_ids: list[int] | None = None
+    logit_bias: bytes = b""
+    """Of `TOKEN_VALUE`."""
+    allowed_token_ids: bytes = b""
+    """A little-endian bit for each token, up to the last that is allowed. Empty allows all."""
     min_tokens: int = 0
-    stop_token_ids: list[int] = []
-    """Masked until there are `min_tokens` tokens."""
+    stop_token_ids: bytes = b""
+    """Little-endian int32. Masked until there are `min_tokens` tokens."""
     logprobs: int | None = None
 
     @property
@@ -70,6 +77,9 @@ class Admit(Struct, array_like=True):
     adapter_slot: int = -1
     history: list[int] = []
     """All its tokens so far, if it has penalties."""
+    sibling: int | None = None
+    """A row that holds another sample of its request. The lists of tokens are then left out of
+    `sampling`, and the prompt out of `history`: the ranks have them there."""
 
 
 class Score(Struct, array_like=True):
@@ -176,8 +186,8 @@ class Ranked(Struct, array_like=True, gc=False):
 
     logprob: float
     rank: int
-    top_ids: list[int]
-    top_logprobs: list[float]
+    top: bytes
+    """The likeliest tokens, in order, as `TOKEN_VALUE`."""
 
 
 class Stepped(Struct, tag=True, omit_defaults=True):

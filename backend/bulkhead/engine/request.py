@@ -7,14 +7,19 @@ from dataclasses import dataclass, field
 from hashlib import blake2b
 from operator import add
 
+import numpy as np
+from msgspec import structs
+
 from bulkhead.engine.adapter_files import AdapterFile
 from bulkhead.engine.constraints import Constraint
+from bulkhead.engine.forked_tokens import ForkedTokens, Tokens
 from bulkhead.engine.intake import Prepared
+from bulkhead.engine.sampling import pack_sampling
 from bulkhead.engine.sequence import Sequence
 from bulkhead.engine.stats import RequestRecord
 from bulkhead.engine.text import TextStream, Tokenizer
 from bulkhead.errors import BulkheadError
-from bulkhead.messages import Ranked, Sampling
+from bulkhead.messages import TOKEN_VALUE, Ranked
 from bulkhead.outputs import Logprob, Logprobs, RequestOutput, SampleOutput
 from bulkhead.prompts import Prompt
 from bulkhead.sampling_params import SamplingParams
@@ -75,25 +80,19 @@ class Request:
         params, prepared, index = self.params, self._prepared, len(self.samples)
         assert prepared
         seed = (engine_seed, self.number) if params.seed is None else params.seed
-        sampling = Sampling(
-            key=int.from_bytes(blake2b(repr((seed, index)).encode(), digest_size=8).digest()),
-            prompt_length=len(self.prompt_ids),
-            temperature=params.temperature,
-            top_k=params.top_k,
-            top_p=params.top_p,
-            min_p=params.min_p,
-            presence_penalty=params.presence_penalty,
-            frequency_penalty=params.frequency_penalty,
-            repetition_penalty=params.repetition_penalty,
-            logit_bias=params.logit_bias,
-            allowed_token_ids=list(params.allowed_token_ids) if params.allowed_token_ids else None,
-            min_tokens=params.min_tokens,
-            stop_token_ids=list(prepared.stop_ids) if params.min_tokens else [],
-            logprobs=params.logprobs,
-        )
-        length = len(self.prompt_ids) + prepared.max_tokens
+        key = int.from_bytes(blake2b(repr((seed, index)).encode(), digest_size=8).digest())
+        prompt_length = len(self.prompt_ids)
+        tokens: Tokens
+        if index:
+            # The first sample has computed the prompt and no more, so its block keys hold for all.
+            first = self.samples[0].sequence
+            sampling, tokens, keys = first.sampling, ForkedTokens(first.tokens, prompt_length), first.keys[:]
+        else:
+            sampling = pack_sampling(params, prompt_length, prepared.stop_ids)
+            tokens, keys = self.prompt_ids[:], []
+        sampling, length = structs.replace(sampling, key=key), prompt_length + prepared.max_tokens
         sequence = Sequence(
-            self.number, index, list(self.prompt_ids), length, sampling, params.priority, adapter, salt
+            self.number, index, tokens, length, sampling, params.priority, adapter, salt, keys=keys
         )
         if params.prompt_logprobs is not None and not index:
             sequence.observed, sequence.top = range(len(self.prompt_ids) - 1), params.prompt_logprobs
@@ -109,7 +108,7 @@ class Request:
         found = {
             token: Logprob(ranked.logprob, ranked.rank, tokenizer.token_text(token) if tokenizer else None)
         }
-        for rank, (other, logprob) in enumerate(zip(ranked.top_ids, ranked.top_logprobs, strict=True), 1):
+        for rank, (other, logprob) in enumerate(np.frombuffer(ranked.top, TOKEN_VALUE).tolist(), 1):
             if other != token:
                 found[other] = Logprob(logprob, rank, tokenizer.token_text(other) if tokenizer else None)
         return found

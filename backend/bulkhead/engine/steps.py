@@ -1,16 +1,20 @@
 """Turns the scheduler's entries into a command that holds only what the ranks do not know yet."""
 
+from msgspec import structs
+
 from bulkhead.engine.scheduler import Entry
+from bulkhead.engine.sequence import Sequence
 from bulkhead.messages import LAST_SAMPLED, Admit, Pool, Score, Step
 
 
 def build_step(entries: list[Entry]) -> Step:
     step = Step([], [], [], [], [])
+    known = {e.sequence.number: e.sequence.row for e in entries if e.sequence.blocks_sent is not None}
     for sequence, _, position, length, samples, guesses, observed in entries:
         row = sequence.row
         if sequence.blocks_sent is None:
-            history = sequence.tokens if sequence.sampling.penalized else []
-            step.admits.append(Admit(row, sequence.sampling, sequence.adapter_slot, history))
+            step.admits.append(_admit(sequence, known.get(sequence.number)))
+            known.setdefault(sequence.number, row)
             sequence.blocks_sent = 0
         if sequence.blocks_sent < len(sequence.blocks):
             step.blocks.append((row, sequence.blocks_sent, sequence.blocks[sequence.blocks_sent :]))
@@ -32,3 +36,12 @@ def build_step(entries: list[Entry]) -> Step:
         step.tokens += sequence.tokens[position : position + length] or (LAST_SAMPLED,)
         step.tokens += guesses
     return step
+
+
+def _admit(sequence: Sequence, sibling: int | None) -> Admit:
+    sampling, first = sequence.sampling, 0
+    if sibling is not None:
+        first = sampling.prompt_length
+        sampling = structs.replace(sampling, logit_bias=b"", allowed_token_ids=b"", stop_token_ids=b"")
+    history = sequence.tokens[first:] if sampling.penalized else []
+    return Admit(sequence.row, sampling, sequence.adapter_slot, history, sibling)

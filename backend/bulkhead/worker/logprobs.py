@@ -7,14 +7,19 @@ import torch
 from torch import Tensor
 
 from bulkhead.board import Board
-from bulkhead.messages import Pool, Ranked, Score
+from bulkhead.messages import TOKEN_VALUE, Pool, Ranked, Score
 from bulkhead.models.decoder import Decoder
 from bulkhead.worker.devices.base import Device
+from bulkhead.worker.processors import chunks
 
 _FLOOR = -9999.0
 """Stands for minus infinity and NaN, which JSON lacks."""
 _CHUNK_ROWS = 64
 """A prompt is scored this many positions at a time, so its length does not decide the memory."""
+
+
+def _joined(reads: list[Callable[[], list[Ranked]]]) -> list[Ranked]:
+    return [ranked for read in reads for ranked in read()]
 
 
 class Scorer:
@@ -33,8 +38,11 @@ class Scorer:
         parts = [self._device.download(part) for part in (values, ranks, best_ids[:, :top])]
 
         def read() -> list[Ranked]:
-            rows = zip(*(part.tolist() for part in parts), strict=True)
-            return [Ranked(numbers[0], rank, ids, numbers[1:]) for numbers, rank, ids in rows]
+            self._board.tick()
+            numbers, places, ids = (part.numpy() for part in parts)
+            packed = np.empty(ids.shape, TOKEN_VALUE)
+            packed["token"], packed["value"] = ids, numbers[:, 1:]
+            return list(map(Ranked, numbers[:, 0].tolist(), places.tolist(), map(np.ndarray.tobytes, packed)))
 
         return read
 
@@ -44,13 +52,19 @@ class Scorer:
         if not tops:
             return lambda tokens: dict
         at = self._device.upload(np.array(list(tops), np.int64))
-        kept = logits.index_select(0, at)
+        kept = [
+            (at[part], logits.index_select(0, at[part]))
+            for part in chunks(range(len(at)), logits, self._board)
+        ]
 
         def rank(tokens: Tensor) -> Scorer.ByIndex:
-            read = self._rank(kept, tokens.index_select(0, at), max(tops.values()))
+            most, reads = max(tops.values()), []
+            for some, their_logits in kept:
+                self._board.tick()
+                reads.append(self._rank(their_logits, tokens.index_select(0, some), most))
             return lambda: {
-                index: Ranked(row.logprob, row.rank, row.top_ids[:top], row.top_logprobs[:top])
-                for (index, top), row in zip(tops.items(), read(), strict=True)
+                index: Ranked(row.logprob, row.rank, row.top[: top * TOKEN_VALUE.itemsize])
+                for (index, top), row in zip(tops.items(), _joined(reads), strict=True)
             }
 
         return rank
@@ -58,13 +72,13 @@ class Scorer:
     def score(self, hidden: Tensor, score: Score) -> Callable[[], list[Ranked]]:
         targets = self._device.upload(np.array(score.targets, np.int64))
         states = hidden[score.first : score.first + len(targets)]
-        chunks = []
+        reads = []
         for some_states, some_targets in zip(
             states.split(_CHUNK_ROWS), targets.split(_CHUNK_ROWS), strict=True
         ):
             self._board.tick()
-            chunks.append(self._rank(self._decoder.logits(some_states), some_targets, score.top))
-        return lambda: [ranked for read in chunks for ranked in read()]
+            reads.append(self._rank(self._decoder.logits(some_states), some_targets, score.top))
+        return lambda: _joined(reads)
 
     def pool(self, hidden: Tensor, pool: Pool) -> Tensor:
         return self._device.download(hidden[pool.first : pool.first + pool.count].sum(0, dtype=torch.float32))

@@ -1,13 +1,26 @@
-"""Logits processors. Each handles all of a step's rows that use it at once, on the device, in place."""
+"""Logits processors. Each handles many of a step's rows at once, on the device, in place."""
 
+from collections.abc import Iterator
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bulkhead.messages import Sampling
+from bulkhead.board import Board
+from bulkhead.messages import TOKEN_VALUE, Admit, Sampling
 from bulkhead.worker.devices.base import Device
+
+_CHUNK_LOGITS = 1 << 23
+
+
+def chunks(rows: range, logits: Tensor, board: Board) -> Iterator[slice]:
+    """Parts of `rows`, with progress posted before each. On the CPU a whole batch can take seconds."""
+    size = max(1, _CHUNK_LOGITS // logits.shape[1])
+    for first in rows[::size]:
+        board.tick()
+        yield slice(first, min(first + size, rows.stop))
 
 
 class Sampled(NamedTuple):
@@ -20,16 +33,8 @@ class Sampled(NamedTuple):
     rules: Sampling
 
 
-def pack_bits(token_ids: list[int], vocab_size: int) -> bytes:
-    allowed = np.zeros(vocab_size, np.bool_)
-    allowed[token_ids] = True
-    return np.packbits(allowed, bitorder="little").tobytes()
-
-
 def keep_allowed(logits: Tensor, masks: dict[int, bytes], device: Device) -> None:
     """`masks` has a bit for each token, by row of the logits. Missing bits are zeros."""
-    if not masks:
-        return
     width = -(-logits.shape[1] // 8)
     joined = bytearray().join(mask[:width].ljust(width, b"\0") for mask in masks.values())
     packed = device.upload(np.frombuffer(joined, np.uint8).reshape(len(masks), width, 1))
@@ -39,24 +44,46 @@ def keep_allowed(logits: Tensor, masks: dict[int, bytes], device: Device) -> Non
     logits.index_copy_(0, at, logits.index_select(0, at).masked_fill_(banned, -torch.inf))
 
 
-def hold_back_stops(logits: Tensor, batch: list[Sampled], device: Device) -> None:
-    cells = [
-        s.at * logits.shape[1] + token
-        for s in batch
-        if s.position - s.rules.prompt_length < s.rules.min_tokens
-        for token in s.rules.stop_token_ids
-        if token < logits.shape[1]
-    ]
-    if cells:
-        logits.view(-1).index_fill_(0, device.upload(np.array(cells, np.int64)), -torch.inf)
+class TokenLists:
+    """A request's allowed tokens, stop tokens and biases, on the device once for all its samples."""
+
+    def __init__(self, rules: Sampling, vocab_size: int, device: Device) -> None:
+        self._banned: Tensor | None = None
+        self._stops: Tensor | None = None
+        self._bias: tuple[Tensor, Tensor] | None = None
+        if rules.allowed_token_ids:
+            packed = np.frombuffer(rules.allowed_token_ids, np.uint8)
+            self._banned = device.upload(np.unpackbits(packed, count=vocab_size, bitorder="little")) == 0
+        if rules.stop_token_ids:
+            self._stops = device.upload(np.frombuffer(rules.stop_token_ids, "<i4").astype(np.int64))
+        if rules.logit_bias:
+            bias = np.frombuffer(rules.logit_bias, TOKEN_VALUE)
+            self._bias = device.upload(bias["token"].astype(np.int64)), device.upload(bias["value"].copy())
+
+    def apply(self, logits: Tensor, holds_stops: bool) -> None:
+        """In vLLM's order."""
+        if self._banned is not None:
+            logits.masked_fill_(self._banned, -torch.inf)
+        if self._stops is not None and holds_stops:
+            logits.index_fill_(1, self._stops, -torch.inf)
+        if self._bias:
+            tokens, amounts = (part.expand(len(logits), -1) for part in self._bias)
+            logits.scatter_add_(1, tokens, amounts)
 
 
-def add_bias(logits: Tensor, batch: list[Sampled], device: Device) -> None:
-    biased = [(s.at, s.rules.logit_bias) for s in batch if s.rules.logit_bias]
-    if biased:
-        cells = np.concatenate([np.fromiter(bias, np.int64) + at * logits.shape[1] for at, bias in biased])
-        amounts = np.concatenate([np.fromiter(bias.values(), np.float32) for _, bias in biased])
-        logits.view(-1).index_add_(0, device.upload(cells), device.upload(amounts))
+def apply_token_lists(
+    logits: Tensor, batch: list[Sampled], lists: dict[int, TokenLists], board: Board
+) -> None:
+    """A request's samples are mostly neighbours in the logits, and are then handled as one slice."""
+
+    def alike(numbered: tuple[int, Sampled]) -> tuple[int, TokenLists, bool]:
+        number, s = numbered
+        return s.at - number, lists[s.row], s.position - s.rules.prompt_length < s.rules.min_tokens
+
+    for (_, shared, holds_stops), run in groupby(enumerate(batch), alike):
+        ats = [s.at for _, s in run]
+        for part in chunks(range(ats[0], ats[-1] + 1), logits, board):
+            shared.apply(logits[part], holds_stops)
 
 
 class Penalties:
@@ -65,13 +92,20 @@ class Penalties:
     _CELLS = 1 << 22
     """How much history is gathered at a time."""
 
-    def __init__(self, device: Device, rows: int, max_model_len: int) -> None:
-        self._device = device
+    def __init__(self, device: Device, board: Board, rows: int, max_model_len: int) -> None:
+        self._device, self._board = device, board
         # Left untouched, so that on the CPU only rows with penalties take memory.
         self._history = torch.empty(rows, max_model_len, dtype=torch.int32, device=device.torch_device)
 
-    def admit(self, row: int, tokens: list[int]) -> None:
-        self._history[row, : len(tokens)] = self._device.upload(np.array(tokens, np.int32))
+    def admit(self, admit: Admit) -> None:
+        history, first = self._history[admit.row], 0
+        if admit.sibling is not None:
+            first = admit.sampling.prompt_length
+            history[:first] = self._history[admit.sibling, :first]
+        if admit.history:
+            history[first : first + len(admit.history)] = self._device.upload(
+                np.array(admit.history, np.int32)
+            )
 
     def observe(self, indices: list[int], inputs: Tensor) -> None:
         tokens, positions, rows, _ = inputs.index_select(1, self._device.upload(np.array(indices, np.int64)))
@@ -83,6 +117,7 @@ class Penalties:
             longest = max(s.position for s in batch)
             size = max(1, self._CELLS // longest)
             for first in range(0, len(batch), size):
+                self._board.tick()
                 self._apply(logits, batch[first : first + size], longest)
 
     def _apply(self, logits: Tensor, batch: list[Sampled], longest: int) -> None:

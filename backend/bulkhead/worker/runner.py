@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from bulkhead.messages import LAST_SAMPLED, Admit, Sampling, Step, Stepped, scratch_step
+from bulkhead.messages import LAST_SAMPLED, TOKEN_VALUE, Admit, Sampling, Step, Stepped, scratch_step
 from bulkhead.models.decoder import Decoder
 from bulkhead.worker.collectives.peers import Collectives
 from bulkhead.worker.greedy import Greedy
@@ -57,7 +57,7 @@ class Runner:
     ) -> None:
         self.decoder, self.max_model_len = decoder, max_model_len
         self._collectives, self._max_tokens = collectives, max_tokens
-        self._device, self._kernels = collectives.device, collectives.kernels
+        self._device, self._kernels, self._board = collectives.device, collectives.kernels, collectives.board
         self._settings = settings = self._device.settings
         self._scratch = settings.max_num_seqs
         past_reporter = self._device.place.rank - settings.reporting_rank
@@ -66,9 +66,11 @@ class Runner:
         inputs = HostInputs if self._device.name == "cpu" else Inputs
         self._inputs = inputs(self._device, max_tokens, max_model_len)
         self._row_slots = self._inputs.row_slots
-        self.sampler = Sampler(self._device, self._kernels, rows, max_model_len, vocab_size, vocabulary)
+        self.sampler = Sampler(
+            self._device, self._kernels, self._board, rows, max_model_len, vocab_size, vocabulary
+        )
         self._greedy: Greedy | None = None
-        self._scorer = Scorer(decoder, self._device, collectives.board)
+        self._scorer = Scorer(decoder, self._device, self._board)
         passes = AnySizePasses if self._kernels.replays_any_batch else SizedPasses
         self._passes = passes(decoder, self._inputs, collectives)
 
@@ -97,7 +99,7 @@ class Runner:
                 self.decoder.logits(hidden[: min(sum(counts), _SCORED_ROWS)])
 
     def _rehearse(self, counts: list[int], adapted: bool) -> None:
-        self._collectives.board.tick()
+        self._board.tick()
         self._row_slots[self._scratch] = 0 if adapted else NO_ADAPTER
         self.run(scratch_step(self._scratch, counts))
         self._row_slots[self._scratch] = NO_ADAPTER
@@ -105,12 +107,21 @@ class Runner:
     def use_every_rule(self) -> None:
         """Kernels are compiled or loaded at their first use, which must not count towards a hang."""
         row = self._scratch
-        rules = Sampling(
-            0, 1, temperature=0.0, presence_penalty=1.0, logit_bias={0: 1.0}, allowed_token_ids=[0, 1],
-            min_tokens=1, stop_token_ids=[0], logprobs=2,
-        )  # fmt: skip
-        self._collectives.board.tick()
-        self.run(Step([row], [0], [1], [1], [LAST_SAMPLED], admits=[Admit(row, rules, history=[0])]))
+        rules = Sampling(0, 1, temperature=0.0, presence_penalty=1.0, min_tokens=2, logprobs=2)
+        rules.logit_bias = np.array([(0, 1.0), (1, 1.0)], TOKEN_VALUE).tobytes()
+        rules.allowed_token_ids, rules.stop_token_ids = b"\x03", bytes(4)
+        self._board.tick()
+        self.run(
+            Step(
+                [row],
+                [0],
+                [1],
+                [1],
+                [LAST_SAMPLED],
+                admits=[Admit(row, rules, history=[0])],
+                masks={row: b"\x03"},
+            )
+        )
         self.sampler.admit(Admit(row, Sampling(0, 0, temperature=0.0)))
 
     def run(self, step: Step) -> Callable[[], Stepped]:
@@ -140,10 +151,12 @@ class Runner:
 
     def _admit(self, step: Step) -> None:
         for admit in step.admits:
+            self._board.tick()
             self._row_slots[admit.row] = admit.adapter_slot
             self.sampler.admit(admit)
         if step.blocks:
             self._inputs.add_blocks(step.blocks)
+            self._board.tick()
 
     def _hidden_states(self, step: Step, wanted: list[int] | None) -> tuple[Tensor, bool]:
         adapted = any(self._row_slots[row] != NO_ADAPTER for row in step.rows)
@@ -164,6 +177,7 @@ class Runner:
             return lambda: chosen, dict
         if indices[-1] >= len(indices):
             hidden = hidden.index_select(0, self._device.upload(np.array(indices, np.int32)))
+        self._board.tick()
         logits = self.decoder.logits(hidden[: len(indices)])
         rank = self._scorer.before_sampling(logits, [self.sampler.logprobs(row) for row in rows])
         tokens = self.sampler.sample(logits, rows, positions, masks)

@@ -4,9 +4,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bulkhead import limits
+from bulkhead.board import Board
 from bulkhead.messages import Admit, Sampling
 from bulkhead.worker.devices.base import Device
-from bulkhead.worker.processors import Penalties, Sampled, add_bias, hold_back_stops, keep_allowed, pack_bits
+from bulkhead.worker.processors import Penalties, Sampled, TokenLists, apply_token_lists, chunks, keep_allowed
 from bulkhead_kernels.interface import Kernels
 from bulkhead_kernels.operands import Draws
 
@@ -27,32 +29,35 @@ class Sampler:
         self,
         device: Device,
         kernels: Kernels,
+        board: Board,
         rows: int,
         max_model_len: int,
         vocab_size: int,
         vocabulary: int,
     ) -> None:
-        self._device, self._kernels = device, kernels
+        self._device, self._kernels, self._board = device, kernels, board
         self._vocab_size, self._vocabulary = vocab_size, vocabulary
         self._rules = [_GREEDY] * rows
-        self._penalties = Penalties(device, rows, max_model_len)
-        self._allowed: dict[int, bytes] = {}
+        self._penalties = Penalties(device, board, rows, max_model_len)
+        self._lists: dict[int, TokenLists] = {}
+        self._penalized: set[int] = set()
         self._processed: set[int] = set()
         """Rows with a rule that needs a logits processor. The others pay for none."""
-        self._penalized: set[int] = set()
 
     def admit(self, admit: Admit) -> None:
         row, rules = admit.row, admit.sampling
         self._rules[row] = rules
-        self._allowed.pop(row, None)
+        self._lists.pop(row, None)
         self._processed.discard(row)
         self._penalized.discard(row)
-        if rules.allowed_token_ids is not None:
-            self._allowed[row] = pack_bits(rules.allowed_token_ids, self._vocab_size)
+        if admit.sibling in self._lists:
+            self._lists[row] = self._lists[admit.sibling]
+        elif rules.allowed_token_ids or rules.stop_token_ids or rules.logit_bias:
+            self._lists[row] = TokenLists(rules, self._vocab_size, self._device)
         if rules.penalized:
             self._penalized.add(row)
-            self._penalties.admit(row, admit.history)
-        if rules.penalized or rules.logit_bias or rules.min_tokens or row in self._allowed:
+            self._penalties.admit(admit)
+        if rules.penalized or row in self._lists:
             self._processed.add(row)
 
     def observe(self, sequence_rows: list[int], token_rows: list[int], inputs: Tensor) -> None:
@@ -76,21 +81,22 @@ class Sampler:
         if self._vocabulary < self._vocab_size:
             logits[:, self._vocabulary :] = -torch.inf
         if masks:
-            keep_allowed(logits, {i: masks[row] for i, row in enumerate(rows) if row in masks}, self._device)
+            self._mask(logits, [(at, masks[row]) for at, row in enumerate(rows) if row in masks])
         if not self._processed.isdisjoint(rows):
             each = enumerate(zip(rows, positions, rules, strict=True))
             self._process(logits, [Sampled(i, *rest) for i, rest in each if rest[0] in self._processed])
         tokens = torch.empty(len(rows), dtype=torch.int32, device=logits.device)
+        self._board.tick()
         self._kernels.sample(tokens, logits, self._draws(rules, positions))
         return tokens
 
+    def _mask(self, logits: Tensor, masks: list[tuple[int, bytes]]) -> None:
+        for part in chunks(range(len(masks)), logits, self._board):
+            keep_allowed(logits, dict(masks[part]), self._device)
+
     def _process(self, logits: Tensor, batch: list[Sampled]) -> None:
         """In vLLM's order. Temperature and the cuts follow, in the kernel."""
-        keep_allowed(
-            logits, {s.at: self._allowed[s.row] for s in batch if s.row in self._allowed}, self._device
-        )
-        hold_back_stops(logits, batch, self._device)
-        add_bias(logits, batch, self._device)
+        apply_token_lists(logits, [s for s in batch if s.row in self._lists], self._lists, self._board)
         self._penalties.apply(logits, [s for s in batch if s.row in self._penalized])
 
     def _draws(self, rules: list[Sampling], positions: list[int]) -> Draws:
@@ -116,6 +122,8 @@ class Sampler:
         rows = len(self._rules)
         logits = torch.zeros(rows, self._vocab_size, device=self._device.torch_device)
         kept_for_logprobs = logits.clone()
-        keep_allowed(logits, dict.fromkeys(range(rows), b"\xff"), self._device)
+        list_bytes = self._vocab_size + 12 * limits.MAX_LOGIT_BIASES + 8 * limits.MAX_STOP_TOKEN_IDS
+        lists = logits.new_empty(rows, list_bytes, dtype=torch.uint8)
+        self._mask(logits, [(row, b"\xff") for row in range(rows)])
         self._penalties.rehearse(logits)
-        del kept_for_logprobs
+        del kept_for_logprobs, lists
