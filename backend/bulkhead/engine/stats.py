@@ -18,6 +18,8 @@ class ModelInfo:
     kv_bytes: int
     tool_format: str | None = None
     """`hermes`, `llama3` or `other`; None if the chat template takes no tools."""
+    special_markers: dict[str, int] = field(default_factory=dict, hash=False)
+    """The markers of tool calls, such as `<tool_call>`, that are special tokens, with their ids."""
 
 
 @dataclass(frozen=True, slots=True)
