@@ -52,13 +52,17 @@ class ChatTemplate:
 
     def render(self, chat: Chat) -> str:
         """The prompt for the assistant's next turn. It has its own start token, if it needs one."""
-        if chat.tools and self.tool_format is None and self._templates and not self._warned:
+        return self.render_serialized(serialize(chat), bool(chat.tools), self._sandbox)
+
+    def render_serialized(self, chat: str, has_tools: bool, sandbox: Sandbox) -> str:
+        """The same for what `serialize` has made of a chat, in a sandbox of the caller's choice."""
+        if has_tools and self.tool_format is None and self._templates and not self._warned:
             self._warned = True
             log.warning(
                 "A chat has tools, which this model's chat template leaves out. "
                 "Describe them in a message, as the OpenAI gateway does."
             )
-        return self._render(chat)
+        return self._render(chat, has_tools, sandbox)
 
     def _shows_tools(self) -> bool:
         """A template may have the word and still not read the variable, or read it only in some chats."""
@@ -66,23 +70,23 @@ class ChatTemplate:
         for messages in ([question], [{"role": "system", "content": "Be brief."}, question]):
             # A template that refuses one of these chats tells nothing by that.
             with contextlib.suppress(InvalidArgument):
-                if _PROBE_NAME not in self._render(Chat(messages, [_PROBE_TOOL])):
+                if _PROBE_NAME not in self._render(
+                    serialize(Chat(messages, [_PROBE_TOOL])), True, self._sandbox
+                ):
                     return False
         return True
 
-    def _render(self, chat: Chat) -> str:
+    def _render(self, chat: str, has_tools: bool, sandbox: Sandbox) -> str:
         # Jinja is imported only by those who chat.
         from bulkhead.engine.chat.rendering import render
 
-        template = (self._templates.get("tool_use") if chat.tools else None) or self._templates.get("default")
+        template = (self._templates.get("tool_use") if has_tools else None) or self._templates.get("default")
         if not template:
             raise Unsupported(
                 "this model has no chat template; send the prompt as text, "
                 "or put a chat_template.jinja in the tokenizer's folder"
             )
-        return str(
-            self._sandbox.call("the chat template", render, template, serialize(chat), self._named_tokens)
-        )
+        return str(sandbox.call("the chat template", render, template, chat, self._named_tokens))
 
 
 def _read_templates(files: TokenizerFiles) -> dict[str, str]:
