@@ -8,9 +8,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
-from bulkhead import hub
+from bulkhead import Engine, hub
+from bulkhead.cli.serve_target import prepare_target
 from bulkhead.errors import BulkheadError, NotFound, Unavailable
 from bulkhead.settings import Settings
+from tests.servers import FREE_PORTS, run_bulkhead
 
 OLD, NEW = "1" * 40, "2" * 40
 SMALL = {"config.json", "generation_config.json", "modules.json", "1_Pooling/config.json"}
@@ -42,6 +44,7 @@ class Handler(BaseHTTPRequestHandler):
             "file": file,
             "weight_map": {"a": "one.safetensors", "b": "two.safetensors"},
         }
+        body = self.server.bodies.get("/".join(file), body)
         if self.command == "GET":
             self.server.sent.add("/".join(file))
         self.answer(
@@ -67,7 +70,7 @@ class Handler(BaseHTTPRequestHandler):
 def site(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.refs, server.sent = {"main": NEW, "v1": OLD, OLD: OLD, NEW: NEW}, set()
-        server.files = SMALL | TEXT | UNNEEDED | SHARDS | {"pytorch_model.bin"}
+        server.files, server.bodies = SMALL | TEXT | UNNEEDED | SHARDS | {"pytorch_model.bin"}, {}
         server.settings = lambda model="a/model", **more: Settings(
             model=model, download_dir=str(tmp_path), **more
         )
@@ -79,6 +82,9 @@ def site(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setenv("HF_ENDPOINT", url)
+        monkeypatch.setenv("HF_HUB_OFFLINE", "0")
+        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -103,6 +109,34 @@ def test_only_the_needed_files_are_fetched_and_weights_last(site, tmp_path, capf
     assert site.sent == SMALL | TEXT | weights
     assert all((folder / name).exists() for name in site.sent)
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.fixture
+def llama_site(site, tiny_llama):
+    site.files = TEXT | SHARDS | {"config.json"}
+    site.bodies = {name: json.loads((tiny_llama / name).read_text()) for name in TEXT | {"config.json"}}
+    return site
+
+
+@pytest.mark.parametrize("way", ["engine", "serve"])
+def test_a_modelopt_checkpoint_is_refused_before_any_weights_are_fetched(llama_site, tmp_path, way):
+    llama_site.files |= {"hf_quant_config.json"}
+    llama_site.bodies["hf_quant_config.json"] = {"quantization": {"quant_algo": "NVFP4"}}
+    if way == "serve":
+        said = run_bulkhead(
+            "serve", "a/model", *FREE_PORTS, "--download-dir", tmp_path, "--no-standby"
+        ).stderr
+    else:
+        with pytest.raises(BulkheadError) as caught:
+            Engine("a/model", download_dir=tmp_path, standby=False)
+        said = str(caught.value)
+    assert not any(name.endswith(".safetensors") for name in llama_site.sent)
+    assert "hf_quant_config.json: quantization.quant_algo = 'NVFP4' is not supported" in said
+
+
+def test_serve_fetches_the_weights_of_a_supported_model_before_triton_starts(llama_site, tmp_path):
+    prepare_target("a/model", None, {"download_dir": str(tmp_path)}, [])
+    assert llama_site.sent == llama_site.files
 
 
 def test_a_load_takes_all_files_from_one_commit_even_if_the_branch_moves(site):

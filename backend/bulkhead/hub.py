@@ -21,6 +21,7 @@ _METADATA = (
     "generation_config.json",
     "quantize_config.json",
     "quant_config.json",
+    "hf_quant_config.json",
     "modules.json",
     "sentence_bert_config.json",
 )
@@ -91,8 +92,14 @@ def fetch_tokenizer(settings: Settings) -> Path | None:
 
 def fetch_weights(settings: Settings, progress: bool = False) -> None:
     """Fetch one set of weights, safetensors if there are any, into the model's folder."""
+    if names := missing_weights(settings):
+        _open(settings.model, settings.revision, settings.download_dir).fetch(names, progress)
+
+
+def missing_weights(settings: Settings) -> list[str]:
+    """The files that `fetch_weights` would have to download."""
     if settings.load_format == "dummy" or os.path.isdir(to_path(settings.model)):
-        return
+        return []
     source = _open(settings.model, settings.revision, settings.download_dir)
     kinds = [name for kind, name in _WEIGHTS.items() if settings.load_format in ("auto", kind)]
     names = next(filter(None, (_weight_files(source, whole) for whole in kinds)), kinds[:1])
@@ -100,7 +107,7 @@ def fetch_weights(settings: Settings, progress: bool = False) -> None:
         if source.online:
             raise NotFound(f"{source.name} has no {missing[0]!r}; check load_format and revision")
         raise Unavailable(f"the cached copy of {source.name} lacks {missing[0]!r}; load it once while online")
-    source.fetch(names, progress)
+    return [name for name in names if not os.path.exists(source.folder / to_path(name))]
 
 
 def _weight_files(source: _Source, whole: str) -> list[str]:

@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import re
+import subprocess
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -59,6 +61,24 @@ def _settings_files(repository: Path) -> Iterator[Path]:
 
 
 def _download(settings: Settings) -> None:
-    hub.fetch_metadata(settings)
+    folder = hub.fetch_metadata(settings)
     hub.fetch_tokenizer(settings)
-    hub.fetch_weights(settings, progress=True)
+    # The rest is left to the load. It says why a model is refused, and knows the families of a worker_cls.
+    if hub.missing_weights(settings) and _is_supported(folder, settings):
+        hub.fetch_weights(settings, progress=True)
+
+
+def _is_supported(folder: Path, settings: Settings) -> bool:
+    """Asked of a child, since the answer takes torch, which this process would then hold for good."""
+    command = [sys.executable, "-P", "-m", "bulkhead.models.precheck", str(folder)]
+    try:
+        subprocess.run(
+            command,
+            input=msgspec.json.encode(settings),
+            capture_output=True,
+            timeout=settings.startup_timeout_s,
+            check=True,
+        )
+    except subprocess.SubprocessError:
+        return False
+    return True

@@ -27,7 +27,7 @@ _IGNORED_BECAUSE = {
     "weights stay on the device": """cpu_offload_gb cpu_offload_params offload_backend offload_group_size
         offload_num_in_group offload_prefetch_step offload_params enable_sleep_mode sleep_mode_backend
         sleep_mode_offload_cudagraph sleep_preserve_parameter_names enable_cumem_allocator
-        enable_nccl_comm_suspend""",
+        enable_nccl_comm_suspend checkpoint_prepare_on_startup""",
     "gpu_memory_utilization or num_kv_blocks sizes the KV cache": """kv_cache_memory_bytes
         enable_extensible_kv_cache""",
     "the KV cache follows dtype, and is never quantized": "calculate_kv_scales kv_cache_dtype_skip_layers",

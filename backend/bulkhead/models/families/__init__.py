@@ -10,7 +10,7 @@ from bulkhead.errors import Unsupported
 from bulkhead.models.config import Config
 from bulkhead.models.description import Description
 from bulkhead.models.families import gemma, gpt2, llama, mixtures, qwen
-from bulkhead.models.quantization import schemes
+from bulkhead.models.quantization import layouts, modelopt, schemes
 from bulkhead.settings import Settings
 
 
@@ -76,7 +76,11 @@ def describe(folder: Path, settings: Settings) -> Description:
         config.only(key, *neutral)
     model = family.describe(config)
 
+    modelopt_notes = modelopt.check(whole, folder, dummy=settings.load_format == "dummy")
+    if modelopt_notes:
+        model = replace(model, names=replace(model.names, unused=f"{model.names.unused}|{layouts.UNUSED}"))
     stored, notes = schemes.read_stored(whole, folder)
+    notes += modelopt_notes
     if family.section:
         # transformers 5 goes by the top level and 4 by the section. Either may have stored a head.
         if whole.flag("tie_word_embeddings", False) and not model.tied:

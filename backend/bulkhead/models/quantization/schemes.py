@@ -134,11 +134,16 @@ def _compressed_tensors(config: Config) -> tuple[Scheme, bool]:
 _READERS = {"awq": _awq, "gptq": _gptq, "fp8": _fp8, "compressed-tensors": _compressed_tensors}
 # Where the quantizers kept their settings before config.json had a place for them.
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+METHODS = tuple(_READERS)
+
+
+def stored_section(whole: Config) -> str:
+    return whole.spelling("quantization_config", "compression_config")
 
 
 def read_stored(whole: Config, folder: Path) -> tuple[Scheme | None, list[str]]:
     """The checkpoint's own scheme, and lines for the log."""
-    key = whole.spelling("quantization_config", "compression_config")
+    key = stored_section(whole)
     side = next((name for name in _SIDE_FILES if (folder / name).is_file()), None)
     if key in whole:
         config = whole.section(key)
