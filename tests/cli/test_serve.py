@@ -30,6 +30,12 @@ SLOW_TO_UNLOAD = """
         time.sleep(4)
         pathlib.Path({mark!r}).touch()
 """
+STUCK = """
+    def {method}(self, *arguments):
+        import pathlib, time
+        pathlib.Path({mark!r}).touch()
+        time.sleep(300)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -168,6 +174,33 @@ def test_nothing_survives_a_kill_even_a_stopped_rank(tiny_llama, victim):
         assert victim == "serve" or "tritonserver ended with status -9" in serve.output
 
 
+@pytest.mark.parametrize(
+    ("when", "name"),
+    [
+        *(("loading", name) for name in ("SIGKILL", "SIGTERM")),
+        *(("serving", name) for name in ("SIGKILL", "SIGTERM", "SIGSEGV")),
+        ("stopping", "SIGKILL"),
+    ],
+)
+def test_the_signal_that_ended_tritonserver_is_named(tmp_path, when, name):
+    mark, repository = tmp_path / "stuck", tmp_path / "repository"
+    method = {"loading": "initialize", "stopping": "finalize"}.get(when, "never_called")
+    write_foreign_model(repository, STUCK.format(method=method, mark=str(mark)))
+    serve = Serve(repository, cwd=tmp_path)
+    try:
+        if when != "loading":
+            wait_until(lambda: "Ready" in serve.output, 120)
+        if when == "stopping":
+            serve.process.terminate()
+        wait_until(lambda: when == "serving" or mark.exists(), 120)
+        next(p for p in serve.processes() if p.name() == "tritonserver").send_signal(signal.Signals[name])
+        assert serve.wait() == 1
+    finally:
+        serve.__exit__()
+    assert re.search(f"tritonserver ended with status .*{name}", serve.output.splitlines()[-1]), serve.output
+    assert "NVML" not in serve.output
+
+
 def failure(*arguments, **options):
     done = run_bulkhead("serve", *FREE_PORTS, *arguments, **options)
     lines = [line for line in done.stderr.splitlines() if not line.startswith("Loading ")]
@@ -192,6 +225,19 @@ def test_too_little_memory_is_one_line(tiny_llama):
 def test_broken_model_json_is_one_line_with_its_place(tmp_path):
     (write_model(tmp_path, "llm", {}) / "model.json").write_text('{\n"model": "a",\n}')
     assert f"{tmp_path}/llm/1/model.json, line 3" in failure(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lines", "advice"),
+    [
+        ("max_batch_size: 8 dynamic_batching {}", "max_batch_size: 8; set it to 0.*max_num_seqs"),
+        ("model_transaction_policy { decoupled: false }", "decoupled: true"),
+    ],
+)
+def test_config_pbtxt_that_cannot_be_completed_is_one_line_of_advice(tiny_llama, tmp_path, lines, advice):
+    config = write_model(tmp_path, "llm", {"model": tiny_llama}).parent / "config.pbtxt"
+    config.write_text(config.read_text() + lines)
+    assert re.search(rf"model llm did not load: config\.pbtxt .*{advice}", failure(tmp_path))
 
 
 def test_flag_that_triton_does_not_know_is_one_line(tiny_llama):

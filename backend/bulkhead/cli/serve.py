@@ -76,6 +76,8 @@ def main(arguments: list[str]) -> None:
         if gateway:
             gateway.begin_drain()
         server.drain(signals.raise_if_urgent)
+        if server.was_killed:
+            raise server.exit_error()
         if gateway:
             gateway.finish_drain(signals.raise_if_urgent)
     except KeyboardInterrupt:
@@ -117,6 +119,8 @@ def _load(
     def tick() -> None:
         if signals.received:
             raise KeyboardInterrupt
+        if server.was_killed:
+            raise server.exit_error()
         progress.tick()
 
     server.start()

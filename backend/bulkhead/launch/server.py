@@ -18,6 +18,7 @@ import psutil
 
 from bulkhead.errors import BulkheadError, DeadlineExceeded, Unavailable, error_for
 from bulkhead.launch.compound import Compound, is_alive
+from bulkhead.launch.exit_cause import why_it_ended
 from bulkhead.launch.installation import find_tritonserver
 from bulkhead.launch.layout import make_backend_directory, write_model
 from bulkhead.launch.ports import claim_ports, reachable
@@ -74,6 +75,7 @@ class Server:
         self._lines: deque[str] = deque(maxlen=_LOG_LINES)
         self._compound: Compound | None = None
         self._dead: set[str] = set()
+        self._killed_here = False
         self._others: set[tuple[str, str]] = set()
         """In a drain, the names and versions of other backends' models that have yet to unload."""
 
@@ -99,7 +101,7 @@ class Server:
         return self._notices.loaded()
 
     def take_dead_models(self) -> list[str]:
-        """Those whose stub has died since the last call. Triton goes on calling them ready."""
+        """Those whose stub has died since the last call. Before release 26.01, Triton calls them ready."""
         suspects = [notice for notice in self.loaded() if not _is_running(notice.stub_pid)]
         # A stub that ends in order withdraws its notice first.
         dead = [notice for notice in suspects if notice in self.loaded()]
@@ -148,25 +150,29 @@ class Server:
         # Told not to exit on an error, Triton serves the models that did load and never turns ready.
         tolerant = bool(re.search(r"--exit-on-error[= ](false|0|off)", " ".join(self._flags), re.IGNORECASE))
         while not (self._answers("live" if tolerant else "ready") and self._shows_metrics()):
-            if not tolerant and (failed := self._notices.failed()):
+            ended = self.process.poll() is not None
+            # A model that fails as the server is killed is not the cause.
+            if not tolerant and not self.was_killed and (failed := self._notices.failed()):
                 raise error_for(failed.code, f"model {failed.name} did not load: {failed.reason}")
-            if self.process.poll() is not None:
+            if ended:
                 raise self.exit_error()
             if time.monotonic() > deadline:
                 raise DeadlineExceeded(f"tritonserver was not ready after {self._ready_timeout_s:g} s")
             tick()
             time.sleep(0.03)
 
+    @property
+    def was_killed(self) -> bool:
+        """Whether a signal that is not ours has ended the process."""
+        return not self._killed_here and (self.process.poll() or 0) < 0
+
     def exit_error(self) -> BulkheadError:
         """Why the process has ended, in one line."""
         self._reader.join(1)
-        lines = [line.strip() for line in self._lines.copy() if line.strip()]
-        telling = re.compile(r"^E\d{4} |^error: |error while loading|unrecognized option|^Error|^Invalid")
-        # A machine with no GPU always logs this error, and it is never the cause.
-        lines = [line for line in lines if "CudaDriverHelper has not been initialized" not in line]
-        cause = next(filter(telling.search, lines), lines[-1] if lines else "it wrote nothing")
-        cause = re.sub(r"^E\d{4} [^\]]*\] ", "", cause)
-        return Unavailable(f"tritonserver ended with status {self.process.returncode}: {cause}")
+        status = self.process.returncode
+        return Unavailable(
+            f"tritonserver ended with status {status}: {why_it_ended(status, self._lines.copy())}"
+        )
 
     def drain(self, tick: Callable[[], object] = lambda: None) -> None:
         """Refuse new requests and let open ones finish. At the exit timeout the rest get an error."""
@@ -185,6 +191,7 @@ class Server:
         self.take_dead_models()
         if self._dead:
             # Triton holds a dead stub's streams open, and their clients wait for as long as it lives.
+            self._killed_here = self.process.poll() is None
             self.process.kill()
 
     def stop(self) -> None:

@@ -50,16 +50,22 @@ def complete(config: Any) -> None:
     for name, (kind, size) in OUTPUTS.items():
         if name not in outputs:
             config.add_output({"name": name, "data_type": kind, "dims": [size]})
-    config.set_model_transaction_policy({"decoupled": True})
-    config.set_max_batch_size(0)
+    # What the file sets otherwise is left for `check`: an error here would reach the user as a traceback.
+    if listed.get("model_transaction_policy", {}).get("decoupled", True):
+        config.set_model_transaction_policy({"decoupled": True})
 
 
 def check(config: Mapping[str, Any]) -> None:
-    """Triton can be told not to complete configurations."""
-    if not config.get("model_transaction_policy", {}).get("decoupled") or config.get("max_batch_size"):
+    if size := config.get("max_batch_size"):
         raise InvalidArgument(
-            "config.pbtxt must have max_batch_size: 0 and model_transaction_policy { decoupled: true }; "
-            "add them, or drop --disable-auto-complete-config"
+            f"config.pbtxt has max_batch_size: {size}; set it to 0 or remove it. The engine batches requests "
+            "itself, and max_num_seqs in model.json limits a batch"
+        )
+    # Besides a file that says false, Triton can be told not to complete configurations.
+    if not config.get("model_transaction_policy", {}).get("decoupled"):
+        raise InvalidArgument(
+            "config.pbtxt must have model_transaction_policy { decoupled: true }, since an answer may be "
+            "a stream; write that in the file"
         )
 
 
