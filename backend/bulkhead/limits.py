@@ -7,6 +7,9 @@ from bulkhead.errors import InvalidArgument
 
 MAX_PROMPT_BYTES = 8 << 20
 MAX_PROMPT_TOKEN_IDS = 2 << 20
+TEXT_CHARS_PER_TOKEN = 16
+TEXT_CHARS_ANY_MODEL = 1 << 20
+"""A text that is tokenized in one piece may have the greater of these."""
 MAX_JSON_BYTES = 8 << 20
 MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 100_000
@@ -23,6 +26,9 @@ MAX_LOGPROBS = 1024
 MAX_NAME_CHARS = 256
 MAX_CHOICES = 10_000
 MAX_GRAMMAR_BYTES = 256 << 10
+MAX_GRAMMAR_STATES = 250_000
+MAX_REQUEST_GRAMMAR_STATES = 500_000
+"""Of the automaton that each sample builds as it goes, and of those of a request's samples together."""
 MAX_ANSWER_BYTES = 64 << 20
 MAX_HELD_ANSWER_BYTES = 256 << 20
 SANDBOX_CPU_S = 2

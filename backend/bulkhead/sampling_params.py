@@ -161,6 +161,17 @@ def _logit_bias(key: str, value: object) -> dict[int, float] | None:
     } or None
 
 
+def _token_ids(most: int) -> Reader:
+    read_each = several(_token_id, most)
+
+    def read(key: str, value: Any) -> tuple[int, ...]:
+        # A call for each id would keep Triton's one `execute` thread from other requests.
+        plain = isinstance(value, list | tuple) and 0 < len(value) <= most and set(map(type, value)) == {int}
+        return tuple(value) if plain and 0 <= min(value) <= max(value) <= INT32_MAX else read_each(key, value)
+
+    return values.or_json_list(read)
+
+
 def _not_empty(read: Reader) -> Reader:
     def checked(key: str, value: object) -> Any:
         if not (found := read(key, value)):
@@ -241,12 +252,12 @@ _READERS: dict[str, Reader] = {
     "max_tokens": _count(1),
     "min_tokens": integer(0),
     "stop": several(text(limits.MAX_STOP_CHARS), limits.MAX_STOP_STRINGS),
-    "stop_token_ids": values.or_json_list(several(_token_id, limits.MAX_STOP_TOKEN_IDS)),
+    "stop_token_ids": _token_ids(limits.MAX_STOP_TOKEN_IDS),
     "include_stop_str_in_output": boolean,
     "ignore_eos": boolean,
     "bad_words": several(text(limits.MAX_BAD_WORD_CHARS), limits.MAX_BAD_WORDS),
     "logit_bias": _logit_bias,
-    "allowed_token_ids": _not_empty(values.or_json_list(several(_token_id, limits.MAX_ALLOWED_TOKEN_IDS))),
+    "allowed_token_ids": _not_empty(_token_ids(limits.MAX_ALLOWED_TOKEN_IDS)),
     "logprobs": _logprobs,
     "prompt_logprobs": _logprobs,
     "detokenize": boolean,

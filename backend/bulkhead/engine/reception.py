@@ -2,23 +2,28 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from bulkhead.engine.adapter_files import AdapterFile
+from bulkhead.engine.constraints import Constraint
 from bulkhead.engine.intake import Intake, Prepared
-from bulkhead.engine.lanes import Lane, Lanes, guarded
+from bulkhead.engine.lanes import Lane, Lanes, guarded, tier_for
+from bulkhead.engine.packed_prompts import SerializedChat, pack, size_of
 from bulkhead.engine.request import Request
-from bulkhead.errors import BulkheadError, Cancelled
+from bulkhead.engine.request_size import rules_source_bytes
+from bulkhead.errors import BulkheadError
 from bulkhead.prompts import Chat
 
-_LONG_PROMPT = 1 << 16
+Result = TypeVar("Result")
+# A byte of a grammar takes about so many times as long as a byte of text.
+_GRAMMAR_WEIGHT = 4
 
 
-def _lane(request: Request) -> Lane:
-    if request.params.structured_outputs:
-        return "grammar"
-    if isinstance(request.prompt, Chat):
-        return "chat"
-    return "long" if len(request.prompt) > _LONG_PROMPT or request.params.bad_words else "text"
+class _Job(NamedTuple):
+    request: Request
+    work: Callable[[int], Any]
+    then: Callable[[Any], None]
 
 
 class Reception:
@@ -30,12 +35,23 @@ class Reception:
         failed: Callable[[Request, BulkheadError], None],
     ) -> None:
         self._intake, self._lanes, self._ready, self._failed = intake, lanes, ready, failed
+        # The lanes' queues hold only the numbers, so that a request that ends there is freed at once.
+        self._jobs: dict[int, _Job] = {}
+
+    def forget(self, request: Request) -> None:
+        self._jobs.pop(request.number, None)
 
     def receive(self, request: Request, reading: Future[AdapterFile] | None) -> None:
-        def prepared(result: Prepared | BulkheadError) -> None:
-            if isinstance(result, BulkheadError):
-                self._failed(request, result)
-            elif reading is None:
+        """The rules come first: the gate can estimate their size, but not that of a rendered chat."""
+
+        def compiled(constraints: list[Constraint]) -> None:
+            prompt = request.prompt
+            lane: Lane = "chat" if isinstance(prompt, Chat | SerializedChat) else "text"
+            size = size_of(pack(prompt)) + len(request.params.allowed_token_ids or ())
+            self._run(request, lane, size, lambda tier: self._prepare(request, constraints, tier), prepared)
+
+        def prepared(result: Prepared) -> None:
+            if reading is None:
                 self._ready(request, result, None)
             else:
                 reading.add_done_callback(
@@ -48,12 +64,42 @@ class Reception:
             else:
                 self._ready(request, results[0], results[1])
 
-        self._lanes.run(_lane(request), lambda: self._prepare(request), prepared)
+        def compile_rules(tier: int) -> list[Constraint]:
+            return self._intake.prepare_constraints(request.params, tier)
 
-    def _prepare(self, request: Request) -> Prepared:
-        prompt = request.prompt
-        if request.ended:
-            raise Cancelled
+        if size := rules_source_bytes(request.params):
+            self._run(request, "grammar", _GRAMMAR_WEIGHT * size, compile_rules, compiled)
+        else:
+            compiled([])
+
+    def _run(
+        self,
+        request: Request,
+        lane: Lane,
+        size: int,
+        work: Callable[[int], Result],
+        then: Callable[[Result], None],
+    ) -> None:
+        number = request.number
+        self._jobs[number] = _Job(request, work, then)
+        self._lanes.run(lane, tier_for(size), partial(self._work, number), partial(self._done, number))
+
+    def _work(self, number: int, tier: int) -> object:
+        job = self._jobs.get(number)
+        return job.work(tier) if job and not job.request.ended else None
+
+    def _done(self, number: int, result: object) -> None:
+        job = self._jobs.pop(number, None)
+        if job is None or job.request.ended:
+            return
+        if isinstance(result, BulkheadError):
+            self._failed(job.request, result)
+        else:
+            job.then(result)
+
+    def _prepare(self, request: Request, constraints: list[Constraint], tier: int) -> Prepared:
         if request.embeds:
-            return Prepared(self._intake.prepare_embedding(prompt), 1, frozenset(), [])
-        return self._intake.prepare(prompt, request.params)
+            return Prepared(self._intake.prepare_embedding(request.prompt, tier), 1, frozenset(), [])
+        prepared = self._intake.prepare_prompt(pack(request.prompt), request.params, constraints, tier)
+        request.params = self._intake.compact(request.params)
+        return prepared

@@ -26,73 +26,97 @@ _PATIENCE_S = 60
 _STACK_BYTES = 1 << 20
 
 
-class Sandbox:
-    """Runs one call at a time. The process starts on first use, and again after a call has ended it."""
+class Costly(Exception):
+    """The job costs more than this try allows, and is to start over where it may take longer."""
 
-    def __init__(self, cpu_s: float = SANDBOX_CPU_S) -> None:
-        self._cpu_s = cpu_s
-        self._turn = threading.Lock()
-        self._life = threading.Lock()
-        self._child: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+class _Child:
+    def __init__(self) -> None:
+        self.link, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,
+            )
+        self.link.settimeout(_PATIENCE_S)
+
+    def stop(self) -> int | None:
+        self.process.kill()
+        try:
+            return self.process.wait(5)
+        except subprocess.TimeoutExpired:
+            return None
+
+
+class Sandbox:
+    """Calls that overlap get a process each. One starts when none is idle, and is kept for later calls."""
+
+    def __init__(self, cpu_s: float = SANDBOX_CPU_S, *, final: bool = True) -> None:
+        """A call that passes `cpu_s` is refused if this is its `final` try, and else raises `Costly`."""
+        self._cpu_s, self._final = cpu_s, final
+        self._lock = threading.Lock()
+        self._idle: list[_Child] = []
+        self._busy: set[_Child] = set()
         self._closed = False
 
     def call(self, what: str, function: Callable[..., Any], *arguments: object) -> Any:
         """`function` is a module's own; arguments and result are plain data. `what` names it in errors."""
         job = msgpack.encode((function.__module__, function.__name__, self._cpu_s, arguments))
-        if not self._turn.acquire(timeout=_PATIENCE_S):
-            raise Unavailable(f"{what} waited {_PATIENCE_S} s behind other requests; try again later")
+        child = None
         try:
-            link = self._link()
-            _send(link, job)
-            code, result = msgpack.decode(_receive(link))
+            child = self._take()
+            _send(child.link, job)
+            code, result = msgpack.decode(_receive(child.link))
         except (OSError, EOFError):
-            status = self._stop()
-            if status not in (-signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV):
-                raise Unavailable(f"{what} could not be completed; try again later") from None
-            limit = f"{self._cpu_s:g} s" if status == -signal.SIGPROF else "the memory that it may use"
-            raise InvalidArgument(f"{what} takes more than {limit}; simplify it") from None
-        finally:
-            self._turn.release()
+            raise self._failure(what, self._discard(child) if child else None) from None
+        self._give_back(child)
         if code:
             raise error_for(code, f"{what} {result}")
         return result
 
     def close(self) -> None:
-        self._closed = True
-        self._stop()
+        with self._lock:
+            self._closed = True
+            idle, self._idle, busy = self._idle, [], list(self._busy)
+        for child in idle:
+            self._discard(child)
+        for child in busy:
+            child.stop()
 
-    def _link(self) -> socket.socket:
-        if self._child and self._child[0].poll() is not None:
-            self._stop()
-        with self._life:
+    def _failure(self, what: str, status: int | None) -> Exception:
+        if status == -signal.SIGPROF and not self._final:
+            return Costly()
+        if status not in (-signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV):
+            return Unavailable(f"{what} could not be completed; try again later")
+        limit = f"{self._cpu_s:g} s" if status == -signal.SIGPROF else "the memory that it may use"
+        return InvalidArgument(f"{what} takes more than {limit}; simplify it")
+
+    def _take(self) -> _Child:
+        with self._lock:
             if self._closed:
                 raise EOFError
-            if self._child is None:
-                ours, theirs = socket.socketpair()
-                with theirs:
-                    process = subprocess.Popen(
-                        [sys.executable, "-P", "-m", __name__],
-                        stdin=theirs.fileno(),
-                        stdout=subprocess.DEVNULL,
-                        stderr=subprocess.DEVNULL,
-                        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-                        start_new_session=True,
-                    )
-                ours.settimeout(_PATIENCE_S)
-                self._child = process, ours
-            return self._child[1]
+            while self._idle and self._idle[-1].process.poll() is not None:
+                self._idle.pop().link.close()
+            child = self._idle.pop() if self._idle else _Child()
+            self._busy.add(child)
+            return child
 
-    def _stop(self) -> int | None:
-        with self._life:
-            if self._child is None:
-                return None
-            (process, link), self._child = self._child, None
-            with link:
-                process.kill()
-                try:
-                    return process.wait(5)
-                except subprocess.TimeoutExpired:
-                    return None
+    def _give_back(self, child: _Child) -> None:
+        with self._lock:
+            if not self._closed:
+                self._busy.remove(child)
+                return self._idle.append(child)
+        self._discard(child)
+
+    def _discard(self, child: _Child) -> int | None:
+        with self._lock:
+            self._busy.discard(child)
+        with child.link:
+            return child.stop()
 
 
 def _send(link: socket.socket, data: bytes) -> None:
@@ -124,7 +148,7 @@ def _serve() -> None:
             answer = msgpack.encode(("", function(*arguments)))
         except MemoryError:
             os.abort()
-        except Exception as error:
+        except BaseException as error:  # A panic in a Rust library is no `Exception`.
             known = error if isinstance(error, BulkheadError) else InvalidArgument(f"failed: {error}")
             answer = msgpack.encode((known.code, _one_line(known.reason)))
         signal.setitimer(signal.ITIMER_PROF, 0)
