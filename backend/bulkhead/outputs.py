@@ -1,6 +1,9 @@
 """What a request yields. A stream's outputs each hold what is new; joined, they equal the whole."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from bulkhead.flat_logprobs import FlatLogprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +28,8 @@ class SampleOutput:
     cumulative_logprob: float | None = None
     """Over all of the sample's tokens so far, if `logprobs` was asked for."""
     logprobs: list[Logprobs] | None = None
+    if TYPE_CHECKING:
+        flat_logprobs: FlatLogprobs | None = field(init=False)
 
 
 @dataclass(slots=True)
@@ -39,6 +44,8 @@ class RequestOutput:
     embedding: list[float] | None = None
     first_prompt_token: str | None = None
     """Beside `prompt_logprobs`: the text of the token that they leave out."""
+    if TYPE_CHECKING:
+        flat_prompt_logprobs: FlatLogprobs | None = field(init=False)
 
     def extend(self, later: "RequestOutput") -> None:
         """Take in the next output of the same request."""
@@ -47,6 +54,32 @@ class RequestOutput:
             mine.token_ids += new.token_ids
             mine.finish_reason = new.finish_reason
             mine.cumulative_logprob = new.cumulative_logprob
-            if mine.logprobs is not None and new.logprobs:
+            if mine.flat_logprobs is not None and new.flat_logprobs is not None:
+                mine.flat_logprobs.extend(new.flat_logprobs)
+            elif mine.logprobs is not None and new.logprobs:
                 mine.logprobs += new.logprobs
         self.finished = later.finished
+
+
+def _unpack_when_read(owner: type, name: str) -> None:
+    """Let a field hold `FlatLogprobs`, as `flat_NAME`, until its first reader gets a list made of them.
+
+    The reader's thread then pays for the objects, and not the engine's. The server never makes them.
+    """
+    slot = getattr(owner, name)
+
+    def flat(output: object) -> FlatLogprobs | None:
+        held = slot.__get__(output)
+        return held if isinstance(held, FlatLogprobs) else None
+
+    def unpacked(output: object) -> Any:
+        if (held := flat(output)) is not None:
+            slot.__set__(output, [*[None] * held.of_prompt, *held.positions(Logprob)])
+        return slot.__get__(output)
+
+    setattr(owner, name, property(unpacked, slot.__set__))
+    setattr(owner, f"flat_{name}", property(flat, slot.__set__))
+
+
+_unpack_when_read(SampleOutput, "logprobs")
+_unpack_when_read(RequestOutput, "prompt_logprobs")

@@ -37,6 +37,14 @@ groups:
         annotations:
           summary: "{{ $labels.model }} has requests and takes no step. Run: bulkhead probe"
 
+      # A swap pauses streams for little more than hang_timeout_s. Raise the bound if that setting is long.
+      - alert: BulkheadStreamsPause
+        expr: |
+          histogram_quantile(0.99, sum by (instance, model, le) (rate(bulkhead_longest_pause_seconds_bucket[5m]))) > 10
+        labels: { severity: warning }
+        annotations:
+          summary: "Requests to {{ $labels.model }} wait over 10 s for a token. Look for restarts and preemptions."
+
       - alert: BulkheadRanksRestarted
         expr: sum by (instance, model, cause) (increase(bulkhead_restarts_total[10m])) > 0
         labels: { severity: warning }

@@ -40,6 +40,16 @@ tests:
       - { series: 'bulkhead_state{model="swapped", state="ready"}', values: 1x18 0 1 }
       - { series: 'bulkhead_restarts_total{model="swapped", cause="hang"}', values: 0x18 1 1 }
       - { series: 'bulkhead_rank_pid{model="swapped", role="standby"}', values: 70x18 stale }
+      - { series: 'bulkhead_longest_pause_seconds_bucket{model="swapped", le="1"}', values: 0+60x18 1100 1160 }
+      - { series: 'bulkhead_longest_pause_seconds_bucket{model="swapped", le="10"}', values: 0+60x20 }
+      - { series: 'bulkhead_longest_pause_seconds_bucket{model="swapped", le="30"}', values: 0+60x20 }
+      - { series: 'bulkhead_longest_pause_seconds_bucket{model="swapped", le="+Inf"}', values: 0+60x20 }
+
+      # Eight requests among hundreds, once.
+      - { series: 'bulkhead_longest_pause_seconds_bucket{model="paused", le="1"}', values: 0+60x18 1132 1192 }
+      - { series: 'bulkhead_longest_pause_seconds_bucket{model="paused", le="10"}', values: 0+60x18 1132 1192 }
+      - { series: 'bulkhead_longest_pause_seconds_bucket{model="paused", le="30"}', values: 0+60x20 }
+      - { series: 'bulkhead_longest_pause_seconds_bucket{model="paused", le="+Inf"}', values: 0+60x20 }
 
       - { series: 'bulkhead_state{model="bare", state="ready"}', values: 1x20 }
       - { series: 'bulkhead_rank_pid{model="bare", role="standby"}', values: 70 70 stale }
@@ -58,6 +68,7 @@ tests:
           - { labels: '{alertname="BulkheadModelNotReady", model="failed"}', value: 1 }
           - { labels: '{alertname="BulkheadStalled", model="died-busy"}', value: 1 }
           - { labels: '{alertname="BulkheadStalled", model="died-idle"}', value: 1 }
+          - { labels: '{alertname="BulkheadStreamsPause", model="paused"}', value: 1 }
           - { labels: '{alertname="BulkheadRanksRestarted", model="swapped"}', value: 1 }
           - { labels: '{alertname="BulkheadNoStandbys", model="bare"}', value: 1 }
           - { labels: '{alertname="BulkheadQueueFull", model="crowded"}', value: 1 }

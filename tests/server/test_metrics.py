@@ -10,6 +10,7 @@ HISTOGRAMS = {
     "vllm:time_per_output_token_seconds": None,
     "vllm:e2e_request_latency_seconds": None,
     "bulkhead_queue_time_seconds": None,
+    "bulkhead_longest_pause_seconds": None,
     "vllm:request_prompt_tokens": 20,
     "vllm:request_generation_tokens": 14,
     "vllm:request_params_n": 2,

@@ -11,6 +11,8 @@ from tests.servers import wait_until
 
 
 class Recorder:
+    held_bytes = 0
+
     def __init__(self, outbox, waits_for_text=True):
         self.outbox, self.waits_for_text = outbox, waits_for_text
         self.sent, self.questions, self.gone = [], 0, False
@@ -19,6 +21,9 @@ class Recorder:
 
     def post(self, text, finished=False):
         self.outbox.post(self.stream, RequestOutput("r", [1], [SampleOutput(0, text, [7])], finished))
+
+    def echo_bytes(self, output):
+        return 0
 
     def send(self, output):
         self.sent.append((output.outputs[0].text, len(output.outputs[0].token_ids)))

@@ -1,5 +1,6 @@
 """The client for asyncio. Make it inside the loop that uses it."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from typing import Self
 
@@ -7,6 +8,7 @@ import grpc
 
 from bulkhead.client.wire import (
     CHANNEL_OPTIONS,
+    LARGE_BYTES,
     Answer,
     Chunk,
     Request,
@@ -34,7 +36,8 @@ class AsyncClient:
         call = self._infer(request.message(self.model), timeout=self.timeout_s)
         try:
             async for message in call:
-                yield read_chunk(message)
+                large = message.ByteSize() > LARGE_BYTES
+                yield await asyncio.to_thread(read_chunk, message) if large else read_chunk(message)
         except grpc.RpcError as error:
             raise transport_error(error, self.address) from None
         finally:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
+import msgspec
 from tritonclient.grpc import service_pb2
 
 from bulkhead.errors import (
@@ -24,6 +25,7 @@ from bulkhead.errors import (
 from bulkhead.prompts import Chat, Prompt
 
 _COUNTS = ("finish_reason", "num_input_tokens", "num_output_tokens")
+LARGE_BYTES = 256 << 10
 _NOT_NOW = re.compile(
     r"no available versions|not at ready state|is not healthy|[Ss]erver (is )?(not ready|exiting|stopping)"
 )
@@ -40,6 +42,8 @@ class Request:
     """In place of the client's."""
     embed: bool = False
     """Ask for the prompt's embedding, which comes as JSON text. `sampling` may hold `dimensions`."""
+    logprob_bytes: bool = field(default=False, kw_only=True)
+    """In logprobs, a token that is part of a character also has its `bytes`."""
 
     def message(self, model: str) -> Any:
         message = service_pb2.ModelInferRequest(model_name=self.model or model)
@@ -72,6 +76,8 @@ class Request:
             add("exclude_input_in_output", "BOOL", 1, b"\1")
         for output in {*_COUNTS, *self.returns}:
             add(f"return_{output}", "BOOL", 1, b"\1")
+        if self.logprob_bytes:
+            message.parameters["logprob_bytes"].bool_param = True
         return message
 
 
@@ -158,14 +164,14 @@ def read_chunk(message: Any) -> Chunk:
         sample.finish_reason = None if reason == "None" else reason
     for name in raw.keys() & {"token_ids", "logprobs"}:
         for sample, text in zip(samples, _strings(raw[name]), strict=True):
-            setattr(sample, name, json.loads(text) or [])
+            setattr(sample, name, _parse_list(text) or [])
     if "cumulative_logprob" in raw:
         for sample, (total,) in zip(
             samples, struct.iter_unpack("<f", raw["cumulative_logprob"]), strict=True
         ):
             sample.cumulative_logprob = total
     if "prompt_logprobs" in raw:
-        chunk.prompt_logprobs = json.loads(next(_strings(raw["prompt_logprobs"])))
+        chunk.prompt_logprobs = _parse_list(next(_strings(raw["prompt_logprobs"])))
     if "first_prompt_token" in raw:
         chunk.first_prompt_token = next(_strings(raw["first_prompt_token"]))
     (chunk.num_input_tokens,) = struct.unpack("<I", raw["num_input_tokens"])
@@ -206,6 +212,13 @@ def _error_in(text: str) -> BulkheadError:
     if _NOT_NOW.search(text):
         return Unavailable(text)
     return NotFound(text) if "unknown model" in text else InvalidArgument(text)
+
+
+def _parse_list(text: str) -> Any:
+    if len(text) < LARGE_BYTES:
+        return json.loads(text)
+    # One call would keep the GIL for seconds.
+    return [msgspec.json.decode(item) for item in msgspec.json.decode(text, type=list[msgspec.Raw])]
 
 
 def _strings(data: bytes) -> Iterator[str]:

@@ -2,7 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import Self
+from typing import Protocol, Self
+
+
+class Tokens(Protocol):
+    """What the engine asks of a sequence's tokens. A list has it all."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[int]: ...
+    def __getitem__(self, span: slice, /) -> list[int]: ...
+    def __iadd__(self, tokens: Iterable[int], /) -> Self: ...
 
 
 class ForkedTokens:
@@ -10,7 +19,7 @@ class ForkedTokens:
 
     __slots__ = ("_first", "_fork", "_output")
 
-    def __init__(self, first: "Tokens", prompt_length: int) -> None:
+    def __init__(self, first: Tokens, prompt_length: int) -> None:
         """`first` are the tokens of the request's first sample."""
         self._first, self._fork = first, prompt_length
         self._output: list[int] = []
@@ -29,6 +38,3 @@ class ForkedTokens:
     def __iadd__(self, tokens: Iterable[int]) -> Self:
         self._output += tokens
         return self
-
-
-Tokens = list[int] | ForkedTokens

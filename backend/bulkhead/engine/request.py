@@ -1,15 +1,16 @@
 """A request's truth: its samples' tokens and text, when each ends, and what has yet to be delivered."""
 
 import time
+from array import array
 from asyncio import TimerHandle
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from operator import add
 
-import numpy as np
 from msgspec import structs
 
+from bulkhead.answer_size import AnswerSize
 from bulkhead.engine.adapter_files import AdapterFile
 from bulkhead.engine.constraints import Constraint
 from bulkhead.engine.forked_tokens import ForkedTokens, Tokens
@@ -19,8 +20,9 @@ from bulkhead.engine.sequence import Sequence
 from bulkhead.engine.stats import RequestRecord
 from bulkhead.engine.text import TextStream, Tokenizer
 from bulkhead.errors import BulkheadError
-from bulkhead.messages import TOKEN_VALUE, Ranked
-from bulkhead.outputs import Logprob, Logprobs, RequestOutput, SampleOutput
+from bulkhead.flat_logprobs import FlatLogprobs
+from bulkhead.messages import Ranked
+from bulkhead.outputs import RequestOutput, SampleOutput
 from bulkhead.prompts import Prompt
 from bulkhead.sampling_params import SamplingParams
 
@@ -32,9 +34,9 @@ class Sample:
     sequence: Sequence
     text: TextStream
     constraint: Constraint | None
-    pieces: list[str] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[Logprobs] = field(default_factory=list)
+    logprobs: FlatLogprobs | None
+    utf8: bytearray = field(default_factory=bytearray)
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
     """These three hold what has not been delivered."""
     generated: int = 0
     cumulative_logprob: float = 0.0
@@ -57,7 +59,8 @@ class Request:
     prompt_ids: list[int] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     unfinished: int = 0
-    prompt_logprobs: list[Logprobs | None] | None = None
+    prompt_logprobs: FlatLogprobs | None = None
+    undelivered: AnswerSize = field(default_factory=AnswerSize)
     pooled: list[float] = field(default_factory=list)
     embedding: list[float] | None = None
     ended: bool = False
@@ -65,6 +68,9 @@ class Request:
     arrived: float = field(default_factory=time.monotonic)
     started: float | None = None
     first_token: float | None = None
+    last_token: float | None = None
+    longest_pause_s: float = 0.0
+    """Between two tokens, of whichever samples."""
 
     _prepared: Prepared | None = None
     _tokenizer: Tokenizer | None = None
@@ -73,8 +79,7 @@ class Request:
         self._prepared, self._tokenizer = prepared, tokenizer
         self.prompt, self.prompt_ids = "", prepared.prompt_ids
         self.unfinished = self.params.n
-        if self.params.prompt_logprobs is not None:
-            self.prompt_logprobs = [None]
+        self.prompt_logprobs = self._new_logprobs(self.params.prompt_logprobs, of_prompt=True)
 
     def add_sample(self, engine_seed: int, adapter: AdapterFile | None, salt: bytes | None) -> Sample:
         params, prepared, index = self.params, self._prepared, len(self.samples)
@@ -98,25 +103,21 @@ class Request:
             sequence.observed, sequence.top = range(len(self.prompt_ids) - 1), params.prompt_logprobs
         constraint = prepared.constraints[index] if prepared.constraints else None
         sequence.constrained, sequence.generates = constraint is not None, not self.embeds
-        self.samples.append(
-            Sample(sequence, TextStream(self._tokenizer, self.prompt_ids, params), constraint)
-        )
+        text = TextStream(self._tokenizer, self.prompt_ids, params)
+        self.samples.append(Sample(sequence, text, constraint, self._new_logprobs(params.logprobs)))
         return self.samples[-1]
 
-    def _logprobs(self, token: int, ranked: Ranked) -> Logprobs:
-        tokenizer = self._tokenizer if self.params.detokenize else None
-        found = {
-            token: Logprob(ranked.logprob, ranked.rank, tokenizer.token_text(token) if tokenizer else None)
-        }
-        for rank, (other, logprob) in enumerate(np.frombuffer(ranked.top, TOKEN_VALUE).tolist(), 1):
-            if other != token:
-                found[other] = Logprob(logprob, rank, tokenizer.token_text(other) if tokenizer else None)
-        return found
+    def _new_logprobs(self, top: int | None, of_prompt: bool = False) -> FlatLogprobs | None:
+        if top is None:
+            return None
+        return FlatLogprobs(top, self._tokenizer if self.params.detokenize else None, of_prompt)
 
     def take_scores(self, scores: list[Ranked]) -> None:
-        assert self.prompt_logprobs
-        done = len(self.prompt_logprobs)
-        self.prompt_logprobs += map(self._logprobs, self.prompt_ids[done : done + len(scores)], scores)
+        scored = self.prompt_logprobs
+        assert scored is not None
+        for position, ranked in enumerate(scores, len(scored) + 1):
+            scored.append(self.prompt_ids[position], ranked.logprob, ranked.rank, ranked.top)
+        self.undelivered.add_tokens(len(scores), scored.top)
 
     def take_pool(self, total: list[float]) -> None:
         self.pooled = list(map(add, self.pooled, total)) if self.pooled else total
@@ -125,35 +126,47 @@ class Request:
         """The reason to finish, if the sample ends with this token."""
         params, prepared = self.params, self._prepared
         assert prepared
+        now = time.monotonic()
+        self.longest_pause_s, self.last_token = self._longest_pause_s(now), now
         sample.generated += 1
         sample.token_ids.append(token)
-        if ranked:
+        self.undelivered.add_tokens(1, params.logprobs)
+        if ranked and sample.logprobs is not None:
             sample.cumulative_logprob += ranked.logprob
-            sample.logprobs.append(self._logprobs(token, ranked))
+            sample.logprobs.append(token, ranked.logprob, ranked.rank, ranked.top)
         stops = token in prepared.stop_ids
         if not stops or params.include_stop_str_in_output:
-            sample.pieces.append(sample.text.push(token, sample.generated > params.min_tokens))
+            self._take_text(sample, sample.text.push(token, sample.generated > params.min_tokens))
         if stops or sample.text.stopped:
             return "stop"
         return "length" if sample.generated >= prepared.max_tokens else None
 
+    def _take_text(self, sample: Sample, text: str) -> None:
+        utf8 = text.encode()
+        sample.utf8 += utf8
+        self.undelivered.text_bytes += len(utf8)
+
+    def _longest_pause_s(self, now: float) -> float:
+        return 0.0 if self.last_token is None else max(self.longest_pause_s, now - self.last_token)
+
     def finish(self, sample: Sample, reason: str) -> None:
-        sample.pieces.append(sample.text.flush())
+        self._take_text(sample, sample.text.flush())
         sample.finish_reason = reason
         self.unfinished -= 1
 
     def take_output(self) -> RequestOutput:
-        ranked = self.params.logprobs is not None
         outputs = []
         for index, sample in enumerate(self.samples):
-            scores = (sample.cumulative_logprob, sample.logprobs) if ranked else (None, None)
-            outputs.append(
-                SampleOutput(index, "".join(sample.pieces), sample.token_ids, sample.finish_reason, *scores)
-            )
-            sample.pieces, sample.token_ids, sample.logprobs = [], [], []
-        scored, self.prompt_logprobs = self.prompt_logprobs, None
-        output = RequestOutput(self.id, self.prompt_ids, outputs, not self.unfinished, scored, self.embedding)
-        if scored and self._tokenizer and self.params.detokenize:
+            new = SampleOutput(index, sample.utf8.decode(), sample.token_ids.tolist(), sample.finish_reason)
+            del sample.utf8[:], sample.token_ids[:]
+            if sample.logprobs is not None:
+                new.cumulative_logprob, new.flat_logprobs = sample.cumulative_logprob, sample.logprobs
+                sample.logprobs = self._new_logprobs(self.params.logprobs)
+            outputs.append(new)
+        output = RequestOutput(self.id, self.prompt_ids, outputs, not self.unfinished, None, self.embedding)
+        output.flat_prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
+        self.undelivered = AnswerSize()
+        if output.flat_prompt_logprobs is not None and self._tokenizer and self.params.detokenize:
             output.first_prompt_token = self._tokenizer.token_text(self.prompt_ids[0])
         return output
 
@@ -161,6 +174,10 @@ class Request:
         now, first = time.monotonic(), self.first_token
         longest = max((sample.generated for sample in self.samples), default=0)
         cut_short = any(sample.finish_reason == "length" for sample in self.samples)
+        pause_s: float | None = self._longest_pause_s(now)
+        if self.last_token is None:
+            # No other histogram shows the client that waited in vain.
+            pause_s = now - self.arrived if reason else None
         return RequestRecord(
             reason=reason or ("length" if cut_short else "stop"),
             n=self.params.n,
@@ -170,4 +187,5 @@ class Request:
             first_token_s=None if first is None else first - self.arrived,
             per_token_s=(now - first) / (longest - 1) if first is not None and longest > 1 else None,
             total_s=now - self.arrived,
+            longest_pause_s=pause_s,
         )

@@ -36,6 +36,9 @@ class RequestRecord:
     per_token_s: float | None
     """The mean time between a sample's tokens."""
     total_s: float
+    longest_pause_s: float | None = None
+    """The longest wait from a token to the next, or to the end. All of `total_s` for a request that was
+    cancelled or failed with no token; None for an embedding that was answered."""
 
 
 @dataclass(slots=True)

@@ -14,6 +14,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from bulkhead import limits
+from bulkhead.answer_size import AnswerSize, too_far_behind
 from bulkhead.engine.request import Listener
 from bulkhead.errors import BulkheadError, Overloaded
 from bulkhead.outputs import RequestOutput
@@ -71,9 +73,12 @@ def collect(
 
 
 class Mailbox:
-    """Holds one output at most: a later one is merged into it."""
+    """Holds one output at most: a later one is merged into it, up to the limit on an answer's size."""
 
-    def __init__(self) -> None:
+    def __init__(self, abort: Callable[[str], None] | None = None) -> None:
+        """`abort` stops the work for a reader that has fallen too far behind."""
+        self._abort = abort
+        self._size = AnswerSize()
         self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
         self._filled = asyncio.Event()
@@ -84,12 +89,18 @@ class Mailbox:
     def put(self, item: RequestOutput | BulkheadError) -> None:
         with self._lock:
             self.ended = isinstance(item, BulkheadError) or item.finished
+            if self._error:
+                return
             if isinstance(item, BulkheadError):
                 self._error = item
-            elif self._output:
+            elif self._output is None:
+                self._output, self._size = item, AnswerSize().add_output(item)
+            elif self._size.add_output(item).sent_bytes <= limits.MAX_ANSWER_BYTES:
                 return self._output.extend(item)
             else:
-                self._output = item
+                self._error = too_far_behind()
+                if self._abort:
+                    self._abort(item.request_id)
         # The reader's loop may be gone.
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._filled.set)

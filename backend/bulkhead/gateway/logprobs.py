@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import Raw
+from msgspec.json import encode
+
 from bulkhead.gateway.fields import Body
 
 Position = dict[str, dict[str, Any]]
@@ -12,13 +15,14 @@ _IMPOSSIBLE = -9999.0
 
 
 def for_chat(positions: Sequence[Position], top: int) -> Body:
+    """Each position is encoded at once: as objects, a long answer's would take a gigabyte."""
     content = []
     for position in positions:
         chosen, *others = position.values()
         # Ranks can tie, so they cannot tell whether the chosen token is among the likeliest.
         likeliest = others if len(others) >= top else [chosen, *others]
         ranked = sorted(map(_entry, likeliest), key=lambda entry: -entry["logprob"])
-        content.append(_entry(chosen) | {"top_logprobs": ranked})
+        content.append(Raw(encode(_entry(chosen) | {"top_logprobs": ranked})))
     return {"content": content, "refusal": None}
 
 
@@ -46,8 +50,8 @@ def token_texts(positions: Sequence[Position]) -> list[str]:
 
 def _entry(entry: dict[str, Any]) -> Body:
     text = _text(entry)
-    # The model shows part of a character as U+FFFD, whose bytes are not the token's.
-    return {"token": text, "logprob": _score(entry), "bytes": None if "\ufffd" in text else [*text.encode()]}
+    # The model shows part of a character as U+FFFD, and then gives the bytes as well.
+    return {"token": text, "logprob": _score(entry), "bytes": entry.get("bytes") or [*text.encode()]}
 
 
 def _text(entry: dict[str, Any]) -> str:

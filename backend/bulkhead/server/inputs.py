@@ -1,17 +1,25 @@
 """From a Triton request's tensors to what the engine takes."""
 
+import logging
+import threading
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec import structs
 
 from bulkhead import limits, values
+from bulkhead.answer_size import too_large
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.prompts import Chat, Prompt
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.server.config import OPTIONAL_OUTPUTS
 
 _FLAGS = {f"return_{name}": name for name in OPTIONAL_OUTPUTS}
+_SAMPLING_KEYS = (*SamplingParams.__struct_fields__, "guided_decoding")
+ECHO_ADVICE = "it has the prompt before each sample, so set exclude_input_in_output to true"
+
+log = logging.getLogger("bulkhead")
+_warned_of_ignored_keys = threading.Event()
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,11 +29,13 @@ class Form:
     returns: tuple[str, ...]
     echo: bool = False
     """The prompt goes before the output."""
-    echo_text: str | None = None
+    echo_text: bytes | None = None
     """The prompt, if it is echoed and came as text."""
     shows_logprobs: bool = False
     waits_for_text: bool = False
     """The client may take any response for a token, so the first is held until it has text."""
+    logprob_bytes: bool = False
+    """A token that is part of a character comes with its bytes."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,8 +64,10 @@ def read_request(request: Any) -> Generation | Embedding | Describe:
     if "image" in arrays and arrays["image"].size:
         raise Unsupported("Bulkhead serves text only; remove the image input")
     returns = tuple(_FLAGS[name] for name in arrays if name in _FLAGS and _flag(arrays, name, False))
+    parameters = _read_parameters(request, needed="sampling_parameters" not in arrays)
+    logprob_bytes = values.boolean("logprob_bytes", parameters.pop("logprob_bytes", False))
     if "embedding_request" in arrays:
-        if _read_params(arrays, request).lora_name:
+        if _read_params(arrays, parameters).lora_name:
             raise Unsupported("embeddings come from the base model alone; remove lora_name")
         return _read_embedding(_bytes(arrays, "embedding_request"), returns)
 
@@ -64,14 +76,17 @@ def read_request(request: Any) -> Generation | Embedding | Describe:
     echo = not _flag(arrays, "exclude_input_in_output", stream)
     if echo and stream:
         raise InvalidArgument("exclude_input_in_output cannot be false when streaming; leave it out")
-    params = _read_params(arrays, request)
-    text = prompt if isinstance(prompt, str) else None
+    params = _read_params(arrays, parameters)
+    text = _bytes(arrays, "text_input") if isinstance(prompt, str) else None
+    if echo and text and len(text) * params.n > limits.MAX_ANSWER_BYTES:
+        raise too_large(ECHO_ADVICE)
     form = Form(
         returns,
         echo,
         text if echo else None,
         shows_logprobs=params.logprobs is not None,
         waits_for_text=text is not None and params.detokenize and "token_ids" not in returns,
+        logprob_bytes=logprob_bytes,
     )
     if params.logprobs is None and "cumulative_logprob" in returns:
         params = structs.replace(params, logprobs=0)
@@ -124,13 +139,33 @@ def _read_chat(data: bytes) -> Chat:
     return Chat(messages, tools, variables)
 
 
-def _read_params(arrays: dict[str, Any], request: Any) -> SamplingParams:
-    if "sampling_parameters" in arrays:
-        return SamplingParams.from_json(_bytes(arrays, "sampling_parameters"))
+def _read_parameters(request: Any, needed: bool) -> dict[str, Any]:
+    """Triton's request parameters. Where the request can do without them, a fault in them is passed over."""
+    what = "sampling_parameters"
     try:
-        return SamplingParams.from_json(request.parameters())
+        return dict(values.mapping(what, limits.parse_json(request.parameters() or "{}", what)))
     except UnicodeDecodeError:
-        raise InvalidArgument("the request's parameters are not valid UTF-8") from None
+        if needed:
+            raise InvalidArgument("the request's parameters are not valid UTF-8") from None
+    except InvalidArgument:
+        if needed:
+            raise
+    return {}
+
+
+def _read_params(arrays: dict[str, Any], parameters: dict[str, Any]) -> SamplingParams:
+    if "sampling_parameters" not in arrays:
+        return SamplingParams.from_mapping(parameters)
+    params = SamplingParams.from_json(_bytes(arrays, "sampling_parameters"))
+    ignored = parameters and [key for key in _SAMPLING_KEYS if key in parameters]
+    if ignored and not _warned_of_ignored_keys.is_set():
+        _warned_of_ignored_keys.set()
+        log.warning(
+            "Ignored %s in a request's body or parameters, as it also has sampling_parameters. "
+            "Put every sampling key into sampling_parameters. This is logged only once",
+            ", ".join(ignored),
+        )
+    return params
 
 
 def _read_embedding(data: bytes, returns: tuple[str, ...]) -> Embedding:

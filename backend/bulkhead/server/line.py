@@ -3,30 +3,42 @@
 import itertools
 from typing import TYPE_CHECKING, Any
 
+from bulkhead import limits
+from bulkhead.answer_size import AnswerSize, too_large
 from bulkhead.errors import BulkheadError
 from bulkhead.outputs import RequestOutput
 from bulkhead.server import responses
-from bulkhead.server.inputs import Form
+from bulkhead.server.inputs import ECHO_ADVICE, Form
 
 if TYPE_CHECKING:
     from bulkhead.engine.engine import Engine
 
 _numbers = itertools.count()
+_BYTES_PER_TOKEN = 8
 
 
 class TritonLine:
     """It keeps the sender and not the request, whose tensors would hold on to shared memory."""
 
-    __slots__ = ("_engine", "_form", "_sender", "request_id", "waits_for_text")
+    __slots__ = ("_engine", "_form", "_sender", "held_bytes", "request_id", "waits_for_text")
 
     def __init__(self, sender: Any, engine: "Engine", form: Form) -> None:
         self._sender, self._engine, self._form = sender, engine, form
         # Clients may leave out their own ids, or repeat them.
         self.request_id = f"triton-{next(_numbers)}"
         self.waits_for_text = form.waits_for_text
+        self.held_bytes = len(form.echo_text or b"")
+
+    def echo_bytes(self, output: RequestOutput) -> int:
+        each = self.held_bytes or _BYTES_PER_TOKEN * len(output.prompt_token_ids)
+        return each * len(output.outputs) if self._form.echo else 0
 
     def send(self, output: RequestOutput) -> None:
-        responses.send_output(self._sender, output, self._form, self._echo(output))
+        if echo := self._echo(output):
+            size = AnswerSize(len(echo) * len(output.outputs)).add_output(output)
+            if size.sent_bytes > limits.MAX_ANSWER_BYTES:
+                raise too_large(ECHO_ADVICE)
+        responses.send_output(self._sender, output, self._form, echo)
 
     def fail(self, error: BulkheadError) -> None:
         responses.send_error(self._sender, error)
@@ -37,13 +49,13 @@ class TritonLine:
     def abort(self) -> None:
         self._engine.abort(self.request_id)
 
-    def _echo(self, output: RequestOutput) -> str:
+    def _echo(self, output: RequestOutput) -> bytes:
         if not self._form.echo:
-            return ""
+            return b""
         if self._form.echo_text is not None:
             return self._form.echo_text
         try:
-            return self._engine.detokenize(output.prompt_token_ids)
+            return self._engine.detokenize(output.prompt_token_ids).encode()
         except BulkheadError:
             # Dummy weights may come with no tokenizer, and then there is no text at all.
-            return ""
+            return b""

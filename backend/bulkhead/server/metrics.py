@@ -18,6 +18,7 @@ HELP = {
     "vllm:request_generation_tokens": "Tokens generated for a request.",
     "vllm:request_params_n": "Samples that a request asked for.",
     "bulkhead_queue_time_seconds": "From a request's arrival to its first step.",
+    "bulkhead_longest_pause_seconds": "A request's longest wait for its next token.",
     "bulkhead_requests_finished_total": "Requests that have ended, by reason.",
     "bulkhead_steps_total": "Steps committed.",
     "bulkhead_prefix_cache_queried_tokens_total": "Prompt tokens looked up in the prefix cache.",
@@ -40,6 +41,7 @@ _REASONS = ("stop", "length", "cancelled", "timeout", "error", "refused", "inval
 # Every bound that the vLLM backend has is among these, so a query for one `le` still finds it.
 _SHORT_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80)
 _TOKEN_S = (0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5)
+_PAUSE_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 3, 5, 10, 20, 30, 60, 120, 300, 600)
 _WHOLE_S = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480, 960, 1920, 7680)
 # The same for every length of model: a series that outlives a reload cannot change its bounds.
 _TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
@@ -56,6 +58,7 @@ class Reporter:
         self._queue = totals.histogram("bulkhead_queue_time_seconds", _SHORT_S)
         self._first_token = totals.histogram("vllm:time_to_first_token_seconds", _SHORT_S)
         self._per_token = totals.histogram("vllm:time_per_output_token_seconds", _TOKEN_S)
+        self._pause = totals.histogram("bulkhead_longest_pause_seconds", _PAUSE_S)
         self._whole = totals.histogram("vllm:e2e_request_latency_seconds", _WHOLE_S)
         self._prompt = totals.histogram("vllm:request_prompt_tokens", _TOKENS)
         self._generated = totals.histogram("vllm:request_generation_tokens", _TOKENS)
@@ -76,6 +79,7 @@ class Reporter:
                 (self._queue, record.queue_s),
                 (self._first_token, record.first_token_s),
                 (self._per_token, record.per_token_s),
+                (self._pause, record.longest_pause_s),
             ):
                 if seconds is not None:
                     histogram.observe(seconds)

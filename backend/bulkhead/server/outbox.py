@@ -2,6 +2,7 @@
 
 Each send and each question is a round trip to Triton, so both are rationed. They share one thread
 because Triton frees a request's state at the final send, after which a question would read freed memory.
+A large output takes long to encode, so its stream is lent to a second thread for that send.
 """
 
 import itertools
@@ -11,7 +12,9 @@ import time
 from collections import deque
 from typing import Protocol
 
-from bulkhead.errors import BulkheadError
+from bulkhead import limits
+from bulkhead.answer_size import AnswerSize, HeldAnswers, out_of_memory, too_far_behind
+from bulkhead.errors import BulkheadError, Cancelled
 from bulkhead.outputs import RequestOutput
 
 log = logging.getLogger("bulkhead")
@@ -23,12 +26,18 @@ QUESTIONS_PER_SWEEP = 64
 _QUESTIONS_PER_HIT = 4
 """Clients vanish in groups, so each one found earns more questions."""
 _URGENT_IN_A_ROW = 16
+LARGE_BYTES = 128 << 10
 
 
 class Line(Protocol):
     """One request's two ends."""
 
     waits_for_text: bool
+    held_bytes: int
+    """What it keeps of the request until the end."""
+
+    def echo_bytes(self, output: RequestOutput) -> int:
+        """About how much a send adds to the output."""
 
     def send(self, output: RequestOutput) -> None: ...
     def fail(self, error: BulkheadError) -> None: ...
@@ -37,13 +46,30 @@ class Line(Protocol):
 
 
 class Stream:
-    __slots__ = ("abandoned", "closed", "due", "error", "line", "pending", "started")
+    __slots__ = (
+        "abandoned",
+        "closed",
+        "dropped",
+        "due",
+        "error",
+        "lent",
+        "line",
+        "pending",
+        "size",
+        "started",
+    )
 
     def __init__(self, line: Line) -> None:
         self.line = line
         self.pending: RequestOutput | None = None
         self.error: BulkheadError | None = None
+        self.size = AnswerSize()
+        """Of `pending`."""
         self.started = self.due = self.closed = self.abandoned = False
+        self.dropped = False
+        """Its error is the outbox's own, so the engine may still be working on it."""
+        self.lent = False
+        """Only the thread for large outputs may use its line."""
 
 
 class Outbox:
@@ -59,6 +85,9 @@ class Outbox:
         self._open: dict[Stream, None] = {}
         self._urgent: deque[Stream] = deque()
         self._due: deque[Stream] = deque()
+        self._large: list[Stream] = []
+        self._large_work = threading.Condition(self._lock)
+        self._held = HeldAnswers[Stream]()
         self._stopping = False
         # The rest belong to the thread.
         self._round: deque[Stream] = deque()
@@ -66,14 +95,19 @@ class Outbox:
         self._back: deque[Stream] = deque()
         self._questions: deque[Stream] = deque()
         self._next_round = self._next_sweep = 0.0
-        self._thread = threading.Thread(target=self._run, name="bulkhead-outbox", daemon=True)
-        self._thread.start()
+        self._threads = [
+            threading.Thread(target=self._run, name="bulkhead-outbox", daemon=True),
+            threading.Thread(target=self._run_large, name="bulkhead-large-outputs", daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
 
     def watch(self, stream: Stream) -> None:
         """Follow a stream that the engine has accepted. It may have ended already."""
         with self._lock:
             if not stream.closed:
                 self._open[stream] = None
+                self._hold(stream)
                 if len(self._open) == 1:
                     self._next_sweep = time.monotonic() + SWEEP_S
                     self._work.notify()
@@ -86,10 +120,9 @@ class Outbox:
             if isinstance(item, BulkheadError):
                 stream.error = item
             else:
-                if stream.pending is None:
-                    stream.pending = item
-                else:
-                    stream.pending.extend(item)
+                self._add(stream, item)
+                if stream.error:
+                    return
                 if stream.started and not item.finished:
                     if not stream.due:
                         stream.due = True
@@ -103,6 +136,30 @@ class Outbox:
             self._urgent.append(stream)
             self._work.notify()
 
+    def _add(self, stream: Stream, output: RequestOutput) -> None:
+        stream.size.add_output(output)
+        if stream.pending is None:
+            stream.pending = output
+        elif stream.size.sent_bytes <= limits.MAX_ANSWER_BYTES:
+            stream.pending.extend(output)
+        else:
+            return self._drop(stream, too_far_behind())
+        self._hold(stream)
+
+    def _hold(self, stream: Stream) -> None:
+        for largest in self._held.hold(stream, stream.line.held_bytes + stream.size.held_bytes):
+            self._drop(largest, out_of_memory())
+
+    def _drop(self, stream: Stream, error: BulkheadError) -> None:
+        """End a stream without the outputs that wait."""
+        stream.pending, stream.size, stream.error, stream.dropped = None, AnswerSize(), error, True
+        self._held.release(stream)
+        if stream in self._large:
+            self._large.remove(stream)
+            stream.lent = False
+        self._urgent.append(stream)
+        self._work.notify()
+
     def flush(self, timeout_s: float) -> bool:
         """Wait until every stream has had its last response, and answer whether that came about."""
         with self._lock:
@@ -113,7 +170,9 @@ class Outbox:
         with self._lock:
             self._stopping = True
             self._work.notify()
-        self._thread.join(timeout_s)
+            self._large_work.notify()
+        for thread in self._threads:
+            thread.join(timeout_s)
 
     def _run(self) -> None:
         while self._await_work():
@@ -122,7 +181,29 @@ class Outbox:
             if self._round:
                 self._send(self._round.popleft())
             if self._questions:
-                self._ask(self._questions.popleft())
+                stream = self._questions.popleft()
+                # Only this thread lends streams, so one that is not lent stays so meanwhile.
+                if not stream.lent and self._ask(stream):
+                    self._plan_questions(_QUESTIONS_PER_HIT)
+
+    def _run_large(self) -> None:
+        while True:
+            with self._lock:
+                self._large_work.wait_for(lambda: self._large or self._stopping)
+                if self._stopping:
+                    return
+                stream = min(self._large, key=_response_bytes)
+                self._large.remove(stream)
+            self._ask(stream)
+            with self._lock:
+                if stream.abandoned:
+                    self._drop(stream, Cancelled())
+            self._transmit(stream)
+            with self._lock:
+                stream.lent = False
+                if not stream.closed and (stream.pending or stream.error):
+                    self._urgent.append(stream)
+                    self._work.notify()
 
     def _await_work(self) -> bool:
         with self._lock:
@@ -159,25 +240,37 @@ class Outbox:
                 if not (stream := rota.popleft()).closed:
                     self._questions.append(stream)
 
-    def _ask(self, stream: Stream) -> None:
+    def _ask(self, stream: Stream) -> bool:
+        """Whether its client is found to have gone."""
         if stream.closed or stream.abandoned:
-            return
+            return False
         try:
             if stream.line.is_cancelled():
                 stream.abandoned = True
                 stream.line.abort()
-                self._plan_questions(_QUESTIONS_PER_HIT)
         except Exception as error:
             log.warning("Could not tell whether a request was cancelled: %r", error)
+        return stream.abandoned
 
     def _send(self, stream: Stream) -> None:
         with self._lock:
-            if stream.closed:
+            if stream.closed or stream.lent:
                 return
+            if _response_bytes(stream) > LARGE_BYTES:
+                stream.lent = True
+                self._large.append(stream)
+                return self._large_work.notify()
+        self._transmit(stream)
+
+    def _transmit(self, stream: Stream) -> None:
+        with self._lock:
             output, error = stream.pending, stream.error
-            stream.pending, stream.due = None, False
+            stream.pending, stream.size, stream.due = None, AnswerSize(), False
             stream.closed = error is not None or (output is not None and output.finished)
+            self._held.release(stream)
         try:
+            if stream.dropped:
+                stream.line.abort()
             if output is not None and stream.started and (output.finished or not stream.abandoned):
                 stream.line.send(output)
             if error is not None:
@@ -187,6 +280,7 @@ class Outbox:
         if stream.closed:
             with self._lock:
                 self._open.pop(stream, None)
+                self._held.release(stream)
                 if not self._open:
                     self._emptied.notify_all()
 
@@ -196,9 +290,14 @@ class Outbox:
             stream.closed = True
         try:
             stream.line.abort()
-            stream.line.fail(BulkheadError(f"a response could not be sent: {cause}"))
+            unforeseen = BulkheadError(f"a response could not be sent: {cause}")
+            stream.line.fail(cause if isinstance(cause, BulkheadError) else unforeseen)
         except Exception:
             log.error("A response could not be sent, nor an error in its place: %r", cause)
+
+
+def _response_bytes(stream: Stream) -> int:
+    return stream.size.sent_bytes + stream.line.echo_bytes(stream.pending) if stream.pending else 0
 
 
 def _has_news(output: RequestOutput, text_only: bool) -> bool:

@@ -10,13 +10,14 @@ from msgspec.json import encode
 from bulkhead.errors import BulkheadError
 from bulkhead.outputs import RequestOutput
 from bulkhead.server.inputs import Form
+from bulkhead.server.logprobs import encode_logprobs
 
 
-def send_output(sender: Any, output: RequestOutput, form: Form, echo: str = "") -> None:
+def send_output(sender: Any, output: RequestOutput, form: Form, echo: bytes = b"") -> None:
     if output.embedding is not None:
         texts = [encode(output.embedding)]
     else:
-        texts = [(echo + sample.text).encode() for sample in output.outputs]
+        texts = [echo + sample.text.encode() for sample in output.outputs]
     tensors = [pb_utils.Tensor("text_output", _strings(texts))]
     for name in form.returns:
         if (array := _BUILDERS[name](output, form)) is not None:
@@ -51,11 +52,13 @@ def _strings(items: list[bytes]) -> Any:
 
 
 def _logprobs(output: RequestOutput, form: Form) -> Any:
-    return _strings([encode((s.logprobs or []) if form.shows_logprobs else None) for s in output.outputs])
+    each = [sample.flat_logprobs if form.shows_logprobs else None for sample in output.outputs]
+    return _strings([b"null" if flat is None else encode_logprobs(flat, form.logprob_bytes) for flat in each])
 
 
 def _prompt_logprobs(output: RequestOutput, form: Form) -> Any:
-    return None if output.prompt_logprobs is None else _strings([encode(output.prompt_logprobs)])
+    flat = output.flat_prompt_logprobs
+    return None if flat is None else _strings([encode_logprobs(flat, form.logprob_bytes)])
 
 
 def _first_prompt_token(output: RequestOutput, form: Form) -> Any:

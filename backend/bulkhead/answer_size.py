@@ -1,0 +1,90 @@
+"""How large an answer is, and the two limits on that: for one answer, and for all that are held."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Generic, Self, TypeVar
+
+from bulkhead import limits
+from bulkhead.errors import InvalidArgument, Overloaded
+from bulkhead.flat_logprobs import FlatLogprobs
+from bulkhead.outputs import RequestOutput
+
+Holder = TypeVar("Holder", bound=Hashable)
+
+
+def answer_bytes(text_bytes: int, tokens: int, logprob_entries: int) -> int:
+    """What counts towards `MAX_ANSWER_BYTES`: about the size of the response."""
+    return text_bytes + 16 * tokens + 64 * logprob_entries
+
+
+@dataclass(slots=True)
+class AnswerSize:
+    text_bytes: int = 0
+    tokens: int = 0
+    logprob_entries: int = 0
+
+    @property
+    def sent_bytes(self) -> int:
+        return answer_bytes(self.text_bytes, self.tokens, self.logprob_entries)
+
+    @property
+    def held_bytes(self) -> int:
+        return self.text_bytes + 16 * self.tokens + 8 * self.logprob_entries
+
+    def add_tokens(self, count: int, top: int | None) -> None:
+        """`top` is how many likeliest tokens come with each, if it has logprobs."""
+        self.tokens += count
+        if top is not None:
+            self.logprob_entries += count * (top + 1)
+
+    def add_output(self, output: RequestOutput) -> Self:
+        for sample in output.outputs:
+            self.text_bytes += len(sample.text.encode())
+            self.add_tokens(len(sample.token_ids), _top(sample.flat_logprobs))
+        if scored := output.flat_prompt_logprobs:
+            self.add_tokens(len(scored), scored.top)
+        return self
+
+
+def _top(logprobs: FlatLogprobs | None) -> int | None:
+    return None if logprobs is None else logprobs.top
+
+
+def too_large(advice: str) -> InvalidArgument:
+    return InvalidArgument(f"the answer is over the limit of {limits.MAX_ANSWER_BYTES:,} bytes; {advice}")
+
+
+def too_far_behind() -> Overloaded:
+    return Overloaded(
+        f"more than {limits.MAX_ANSWER_BYTES:,} bytes of this stream were waiting to be delivered; "
+        "ask for fewer logprobs or samples"
+    )
+
+
+def out_of_memory() -> Overloaded:
+    return Overloaded(
+        f"the answers under way take more than {limits.MAX_HELD_ANSWER_BYTES:,} bytes of memory, "
+        "and this one is the largest; try again later, or stream it"
+    )
+
+
+class HeldAnswers(Generic[Holder]):
+    """The memory of answers that have not been delivered. The largest give way, so small ones never do."""
+
+    def __init__(self) -> None:
+        self._held: dict[Holder, int] = {}
+        self._total = 0
+
+    def hold(self, holder: Holder, size: int) -> list[Holder]:
+        """Note what `holder` has now, and give those that must be dropped to keep within the limit."""
+        self._total += size - self._held.get(holder, 0)
+        self._held[holder] = size
+        dropped = []
+        while self._total > limits.MAX_HELD_ANSWER_BYTES:
+            # Of equals the newest, which has cost the least work.
+            dropped.append(max(reversed(self._held), key=self._held.__getitem__))
+            self.release(dropped[-1])
+        return dropped
+
+    def release(self, holder: Holder) -> None:
+        self._total -= self._held.pop(holder, 0)
