@@ -21,7 +21,17 @@ groups:
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.model }} has failed or is slow to recover. Run: bulkhead incidents last"
+          summary: "{{ $labels.model }} has failed, is stuck or is slow to recover. Run: bulkhead incidents last"
+
+      # Not compared with time(), since the two hosts' clocks may differ.
+      - alert: BulkheadNoHeartbeat
+        expr: |
+          min by (instance, model) (changes(bulkhead_heartbeat_timestamp_seconds[2m])) == 0
+          and on (instance, model) bulkhead_heartbeat_timestamp_seconds
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "The stub of {{ $labels.model }} is dead or frozen. Run: bulkhead probe"
 
       # A dead stub leaves the page as it was, but for Triton's own count of failures.
       - alert: BulkheadStalled

@@ -16,6 +16,7 @@ tests:
       - { series: 'bulkhead_queue_time_seconds_bucket{model="well", le="1"}', values: 0+60x20 }
       - { series: 'bulkhead_queue_time_seconds_bucket{model="well", le="+Inf"}', values: 0+60x20 }
 
+      - { series: 'bulkhead_heartbeat_timestamp_seconds{model="idle"}', values: 0+60x20 }
       - { series: 'bulkhead_steps_total{model="idle"}', values: 5x20 }
       - { series: 'bulkhead_state{model="idle", state="ready"}', values: 1x20 }
       - { series: 'bulkhead_requests_running{model="idle"}', values: 0x20 }
@@ -26,6 +27,11 @@ tests:
       - { series: 'bulkhead_rank_pid{model="unloaded", role="standby"}', values: 70 70 stale }
 
       - { series: 'bulkhead_state{model="failed", state="ready"}', values: 1x5 0x15 }
+
+      - { series: 'bulkhead_state{model="stuck", state="ready"}', values: 1x5 0x15 }
+      - { series: 'bulkhead_state{model="stuck", state="stuck"}', values: 0x5 1x15 }
+
+      - { series: 'bulkhead_heartbeat_timestamp_seconds{model="died-unasked"}', values: 0+60x10 600x9 }
 
       - { series: 'bulkhead_steps_total{model="died-busy"}', values: 5x20 }
       - { series: 'bulkhead_state{model="died-busy", state="ready"}', values: 1x20 }
@@ -66,6 +72,8 @@ tests:
           - { labels: '{alertname="BulkheadDown"}', value: 1 }
           - { labels: '{alertname="BulkheadModelUnloaded", model="unloaded"}', value: 1 }
           - { labels: '{alertname="BulkheadModelNotReady", model="failed"}', value: 1 }
+          - { labels: '{alertname="BulkheadModelNotReady", model="stuck"}', value: 1 }
+          - { labels: '{alertname="BulkheadNoHeartbeat", model="died-unasked"}', value: 1 }
           - { labels: '{alertname="BulkheadStalled", model="died-busy"}', value: 1 }
           - { labels: '{alertname="BulkheadStalled", model="died-idle"}', value: 1 }
           - { labels: '{alertname="BulkheadStreamsPause", model="paused"}', value: 1 }

@@ -1,4 +1,5 @@
 import re
+import time
 from pathlib import Path
 
 import psutil
@@ -64,6 +65,11 @@ def test_gauges_follow_a_running_request(triton):
     call.cancel()
     assert triton.metrics().state("llm") == "ready"
     assert psutil.Process(triton.rank_pids()[0]) in triton.stub().children(recursive=True)
+
+
+def test_the_heartbeat_keeps_up_with_the_clock(triton):
+    asked = time.time()
+    wait_until(lambda: asked - 5 < triton.metric("bulkhead_heartbeat_timestamp_seconds") <= time.time())
 
 
 def test_the_manual_lists_exactly_the_metrics_on_the_page(triton):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-State = Literal["loading", "ready", "recovering", "failed", "closed"]
+State = Literal["loading", "ready", "recovering", "stuck", "failed", "closed"]
 
 
 @dataclass(frozen=True, slots=True)

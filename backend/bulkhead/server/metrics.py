@@ -30,6 +30,7 @@ HELP = {
     "bulkhead_recovery_seconds_total": "Time from noticing faults until ranks were ready again.",
     "bulkhead_last_recovery_seconds": "That time for the latest fault.",
     "bulkhead_state": "1 for the engine's present state, 0 for the others.",
+    "bulkhead_heartbeat_timestamp_seconds": "When these metrics were last updated, in Unix time, to 5 s.",
     "bulkhead_requests_running": "Requests in the running batch.",
     "bulkhead_requests_waiting": "Requests in the queue.",
     "bulkhead_kv_cache_usage": "Share of the KV cache's blocks in use, from 0 to 1.",
@@ -127,6 +128,8 @@ def _gauges(stats: Stats) -> dict[Key, float]:
         Key("bulkhead_kv_cache_usage"): stats.kv_cache_usage,
         Key("bulkhead_kv_cache_blocks"): stats.kv_blocks,
         Key("bulkhead_last_recovery_seconds"): stats.last_recovery_s,
+        # Rounded, as each change is a round trip to Triton.
+        Key("bulkhead_heartbeat_timestamp_seconds"): time.time() // 5 * 5,
     }
     for role, pids in (("active", stats.active_pids), ("standby", stats.standby_pids)):
         for rank, pid in enumerate(pids):
