@@ -11,7 +11,7 @@ RUN apt-get update \
 # hadolint ignore=DL3013
 RUN --mount=type=bind,target=/source \
     python3 -m pip install --no-cache-dir --break-system-packages \
-        --constraint /source/docker/constraints.txt "/source[client,openai]" \
+        --constraint /source/constraints.txt "/source[client,openai]" \
     && bulkhead install-backend /opt/tritonserver/backends \
     && bulkhead install-backend /opt/tritonserver/backends --name vllm \
     && useradd --uid 10001 --user-group --create-home bulkhead

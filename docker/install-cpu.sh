@@ -10,7 +10,7 @@ rm -rf /var/lib/apt/lists/*
 
 python3 -m venv /opt/bulkhead
 install() {
-    /opt/bulkhead/bin/pip install --no-cache-dir --constraint "$source/docker/constraints.txt" "$@"
+    /opt/bulkhead/bin/pip install --no-cache-dir --constraint "$source/constraints.txt" "$@"
 }
 # The torch on PyPI brings several gigabytes of CUDA libraries.
 install --no-deps --index-url "${TORCH_INDEX_URL:-https://download.pytorch.org/whl/cpu}" torch

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 import subprocess
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -44,15 +43,11 @@ def test_image_is_pinned_not_root_checked_and_restricted(image):
         assert serve.restricts(options.host, options.restrict)
 
 
-def test_every_dependency_of_the_images_is_pinned():
-    def name(requirement):
-        return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
-
-    project = tomllib.loads((DOCKER.parent / "pyproject.toml").read_text())["project"]
-    extras = (project["optional-dependencies"][extra] for extra in ("client", "server", "openai"))
-    needed = {name(requirement) for group in (project["dependencies"], *extras) for requirement in group}
-    pinned = {name(line) for line in (DOCKER / "constraints.txt").read_text().splitlines() if "==" in line}
-    assert needed - pinned == {"triton-bulkhead"}
+@pytest.mark.parametrize("recipe", ["gpu.Dockerfile", "install-cpu.sh"])
+def test_image_installs_the_tested_versions_from_its_build_context(recipe):
+    (path,) = re.findall(r"--constraint \S+?source/([\w./]+)", (DOCKER / recipe).read_text())
+    assert (DOCKER.parent / path).is_file()
+    assert f"!{path}" in (DOCKER.parent / ".dockerignore").read_text().split()
 
 
 def test_pod_probes_the_model_that_it_serves():
