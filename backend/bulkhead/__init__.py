@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from bulkhead.errors import BulkheadError
+from bulkhead.libraries import explaining_failure
 from bulkhead.outputs import Logprob, RequestOutput, SampleOutput
 from bulkhead.prompts import Chat
 from bulkhead.sampling_params import SamplingParams
@@ -17,5 +18,6 @@ __all__ = ["BulkheadError", "Chat", "Engine", "Logprob", "RequestOutput", "Sampl
 def __getattr__(name: str) -> Any:
     # Ranks import this package too, and have no use for tokenizers or the hub's client.
     if name == "Engine":
-        return import_module("bulkhead.engine.engine").Engine
+        with explaining_failure():
+            return import_module("bulkhead.engine.engine").Engine
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -8,6 +8,7 @@ from importlib import import_module, metadata
 
 from bulkhead.cli.terminal import say
 from bulkhead.errors import BulkheadError
+from bulkhead.libraries import blame_library
 from bulkhead.values import unknown
 
 COMMANDS = {
@@ -51,16 +52,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Else the interpreter complains when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
-    except BulkheadError as error:
-        cause = error.reason
-    except OSError as error:
-        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
-    except ModuleNotFoundError as error:
-        if (extra := _EXTRAS.get((error.name or "").partition(".")[0])) is None:
+    except Exception as error:
+        if (cause := _describe(blame_library(error) or error)) is None:
             raise
-        cause = f"this command needs {error.name}; run: pip install 'triton-bulkhead[{extra}]'"
     say(f"bulkhead {name}: {' '.join(cause.splitlines())}")
     return 1
+
+
+def _describe(error: Exception) -> str | None:
+    """None for an error that nobody foresaw, which keeps its traceback."""
+    if isinstance(error, BulkheadError):
+        return error.reason
+    if isinstance(error, OSError):
+        return f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    if isinstance(error, ModuleNotFoundError) and (extra := _EXTRAS.get(str(error.name).partition(".")[0])):
+        return f"this command needs {error.name}; run: pip install 'triton-bulkhead[{extra}]'"
+    return None
 
 
 def _usage() -> str:

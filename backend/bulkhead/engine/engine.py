@@ -1,5 +1,6 @@
 """The engine as programs use it. Every method is safe on any thread."""
 
+import logging
 import os
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
@@ -15,11 +16,13 @@ from bulkhead.engine.stats import ModelInfo, RequestRecord, Stats
 from bulkhead.engine.waiting import Mailbox, as_prompts, collect
 from bulkhead.errors import BulkheadError, Cancelled, InvalidArgument, Unavailable, Unsupported
 from bulkhead.files import locate, path_text
+from bulkhead.libraries import explaining_failure, find_mismatches
 from bulkhead.outputs import RequestOutput
 from bulkhead.prompts import Prompt
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.settings import Settings, parse_settings
 
+log = logging.getLogger("bulkhead")
 _DEFAULTS = SamplingParams()
 Prompts = Prompt | Iterable[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -53,10 +56,15 @@ class Engine:
         )
         self._close = weakref.finalize(self, life.close)
         try:
-            life.ready.result()
+            # The load is under way, so the look costs no time.
+            mismatches = find_mismatches()
+            with explaining_failure():
+                life.ready.result()
         except BaseException:
             self.close()
             raise
+        for mismatch in mismatches:
+            log.warning("The model has loaded, with an untested library: %s", mismatch)
         self.info: ModelInfo = life.model.info
 
     def __enter__(self) -> Self:
