@@ -1,3 +1,4 @@
+import re
 import socket
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ from bulkhead.cli.doctor_gpus import Gpu, Sight, check_gpus
 from bulkhead.cli.main import main
 from bulkhead.launch import find_tritonserver
 from bulkhead.launch.ports import claim_ports
+from tests.servers import Serve
 
 H100 = Gpu("H100", (9, 0), 80 << 30)
 SOUND = Sight(torch="2", cuda="13.0", driver=True, gpus=[H100] * 2, nccl="2.28", triton=True, compiler=True)
@@ -29,6 +31,7 @@ def test_this_machine_passes_but_for_a_busy_port(capsys, monkeypatch):
         "tritonserver",
         "libpython",
         "numpy",
+        "libraries",
         "GPUs",
         "NCCL",
         "/dev/shm",
@@ -38,6 +41,23 @@ def test_this_machine_passes_but_for_a_busy_port(capsys, monkeypatch):
     }
     failure, remedy = (line for line in lines if not line.startswith("ok"))
     assert failure.startswith("FAIL   grpc port") and "Remedy: pick another with --grpc-port" in remedy
+
+
+def test_running_server_is_recognized_and_a_stranger_beside_it_is_not(tiny_llama, capsys, monkeypatch):
+    monkeypatch.setattr("bulkhead.cli.doctor.look_at_gpus", Sight)
+    with Serve(tiny_llama, "--no-standby", "--threads=1", "--openai-port=0") as serve:
+        found = re.findall(r"^  (HTTP|gRPC|metrics|OpenAI) .*:(\d+)", serve.output, re.MULTILINE)
+        ports = {name.lower(): int(port) for name, port in found}
+        flags = [f"--{name}-port={port}" for name, port in ports.items()]
+        assert main(["doctor", *flags]) == 0
+        said = capsys.readouterr().out
+        assert said.count(f"belongs to a running tritonserver (pid {serve.stub().ppid()})") == 3
+        assert re.search(r"openai port .* belongs to a running Bulkhead gateway", said)
+
+        assert not remedies(checks.check_ports("localhost", ports))
+        # The same port number at another address is not the server's.
+        with socket.create_server(("127.0.0.2", ports["http"])):
+            assert remedies(checks.check_ports("127.0.0.2", ports)).keys() == {"http port"}
 
 
 def test_server_that_does_not_start_and_a_stub_without_python_have_remedies(tmp_path, monkeypatch):

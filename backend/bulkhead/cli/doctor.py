@@ -17,6 +17,7 @@ def main(arguments: list[str]) -> int:
     sight = look_at_gpus()
     findings = [
         *checks.check_server(),
+        *checks.check_libraries(),
         *check_gpus(sight),
         checks.check_shared_memory(len(sight.gpus)),
         checks.check_memory(),

@@ -1,4 +1,4 @@
-"""The doctor's checks of the server, its Python, memory and ports."""
+"""The doctor's checks of the server, its Python, libraries, memory and ports."""
 
 import os
 import re
@@ -9,9 +9,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from bulkhead.errors import BulkheadError
+from bulkhead.errors import BulkheadError, Unavailable
 from bulkhead.launch import Installation, find_tritonserver
-from bulkhead.launch.ports import claim_ports
+from bulkhead.launch.ports import claim_ports, find_server
+from bulkhead.libraries import EXTRAS, find_mismatches
 from bulkhead.machine import available_memory, show_bytes
 
 _LEAST_MEMORY = 1 << 30
@@ -81,6 +82,18 @@ def _output_of(command: list[str], environment: dict[str, str]) -> str:
     return (done.stdout + done.stderr).decode(errors="replace")
 
 
+def check_libraries() -> list[Finding]:
+    """Every load needs the base libraries. An extra's may be there for another program, and is no failure."""
+    base = find_mismatches()
+    findings = [
+        Finding("libraries", mismatch.detail, mismatch.remedy)
+        if mismatch in base
+        else Finding("libraries", f"only for an extra: {mismatch}")
+        for mismatch in find_mismatches(EXTRAS)
+    ]
+    return findings or [Finding("libraries", "none is outside its tested range")]
+
+
 def check_shared_memory(gpus: int, folder: Path = Path("/dev/shm")) -> Finding:
     remedy = "give Docker --shm-size=1g; in Kubernetes, mount an emptyDir with medium: Memory there"
     if not os.access(folder, os.W_OK | os.X_OK):
@@ -109,9 +122,18 @@ def check_ports(host: str, ports: dict[str, int]) -> list[Finding]:
         try:
             claim_ports(host, {name: port})
         except BulkheadError as error:
-            detail, _, remedy = error.reason.partition("; ")
-            remedy = remedy or f"give --host an address of this machine, and --{name}-port a port from 1024"
-            findings.append(Finding(f"{name} port", detail, remedy))
+            findings.append(_judge_refused_port(name, host, port, error))
         else:
             findings.append(Finding(f"{name} port", f"{port} on {host} is free"))
     return findings
+
+
+def _judge_refused_port(name: str, host: str, port: int, error: BulkheadError) -> Finding:
+    detail, _, remedy = error.reason.partition("; ")
+    if not isinstance(error, Unavailable):
+        remedy = f"give --host an address of this machine, and --{name}-port a port from 1024"
+    elif server := find_server(host, port):
+        return Finding(f"{name} port", f"{port} on {host} belongs to a running {server}")
+    else:
+        remedy += "; if it is your server, run the doctor as its user and in its container"
+    return Finding(f"{name} port", detail, remedy)

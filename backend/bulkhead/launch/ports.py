@@ -3,9 +3,15 @@
 import errno
 import socket
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from itertools import pairwise
+from pathlib import PurePath
+
+import psutil
 
 from bulkhead.errors import InvalidArgument, Unavailable
+
+_EVERY_ADDRESS = {"0.0.0.0", "::"}
 
 
 def claim_ports(host: str, wanted: Mapping[str, int]) -> dict[str, int]:
@@ -26,6 +32,33 @@ def claim_ports(host: str, wanted: Mapping[str, int]) -> dict[str, int]:
                 raise InvalidArgument(f"cannot listen on {host} port {port}: {error.strerror}") from None
             ports[name] = listener.getsockname()[1]
     return ports
+
+
+def find_server(host: str, port: int) -> str | None:
+    """The name and pid of the tritonserver or gateway that listens there, if this user can see one."""
+    addresses = {str(entry[4][0]) for entry in socket.getaddrinfo(host, port)}
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if not (name := _server_name(process)):
+                continue
+            # gRPC listens on an IPv4 address through an IPv6 socket.
+            held = {
+                each.laddr.ip.removeprefix("::ffff:")
+                for each in process.net_connections("tcp")
+                if each.status == psutil.CONN_LISTEN and each.laddr.port == port
+            }
+            if held and (held & addresses or (held | addresses) & _EVERY_ADDRESS):
+                return f"{name} (pid {process.pid})"
+    return None
+
+
+def _server_name(process: psutil.Process) -> str | None:
+    if process.name() == "tritonserver":
+        return "tritonserver"
+    words = pairwise(process.cmdline())
+    if any(PurePath(word).stem == "bulkhead" and command == "gateway" for word, command in words):
+        return "Bulkhead gateway"
+    return None
 
 
 def reachable(host: str, port: int) -> str:
