@@ -2,6 +2,8 @@
 
 import json
 import re
+from itertools import compress
+from typing import Any
 
 from bulkhead.errors import InvalidArgument
 
@@ -13,6 +15,8 @@ TEXT_CHARS_ANY_MODEL = 1 << 20
 MAX_JSON_BYTES = 8 << 20
 MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 100_000
+MAX_JSON_VALUES = 250_000
+"""In a chat, which is written out again. Other JSON may hold long lists of token ids."""
 MAX_MESSAGES = 10_000
 MAX_N = 128
 MAX_STOP_STRINGS = 64
@@ -78,24 +82,29 @@ def parse_json(text: str | bytes, what: str) -> object:
     except ValueError:
         raise InvalidArgument(f"{what} holds a number with too many digits") from None
     if containers > MAX_JSON_DEPTH:
-        check_nesting(value, what)
+        check_nesting(value, what, MAX_JSON_BYTES)
     return value
 
 
-def check_nesting(value: object, what: str) -> None:
-    """Refuse lists and dicts that nest too deeply, are too many, or contain themselves."""
-    level = [value]
-    seen = 0
+def check_nesting(value: object, what: str, most_values: int = MAX_JSON_VALUES) -> None:
+    """Refuse lists and dicts that nest too deeply, are too many, hold too much, or contain themselves."""
+    level: list[Any] = [value]
+    containers = values = 0
     for _ in range(MAX_JSON_DEPTH + 1):
-        level = [item for item in level if isinstance(item, dict | list | tuple)]
-        if not level:
+        # There may be millions, so no Python runs for each.
+        kinds = {kind for kind in set(map(type, level)) if issubclass(kind, dict | list | tuple)}
+        if not kinds:
             return
-        seen += len(level)
-        if seen > MAX_JSON_CONTAINERS:
+        parents = list(compress(level, map(kinds.__contains__, map(type, level))))
+        containers += len(parents)
+        values += sum(map(len, parents))
+        if containers > MAX_JSON_CONTAINERS:
             raise _too_many(what)
-        parents, level = level, []
+        if values > most_values:
+            raise InvalidArgument(f"{what} has more than {most_values:,} values; shorten it")
+        level = []
         for parent in parents:
-            level += parent.values() if isinstance(parent, dict) else parent  # type: ignore[arg-type]
+            level += parent.values() if isinstance(parent, dict) else parent
     raise _too_deep(what)
 
 
