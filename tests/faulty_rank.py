@@ -12,7 +12,8 @@ from bulkhead.worker.worker import Worker
 
 # Triton's stub does not have the checkout on its path, and so neither do its ranks.
 _orders = runpy.run_path(str(Path(__file__).with_name("workers.py")))
-POISON, commit, is_held, take_order = (_orders[n] for n in ("POISON", "commit", "is_held", "take_order"))
+POISON, SLOW, commit = (_orders[name] for name in ("POISON", "SLOW", "commit"))
+is_held, is_sick, take_order = (_orders[name] for name in ("is_held", "is_sick", "take_order"))
 
 
 class FaultyWorker(Worker):
@@ -52,6 +53,10 @@ class FaultyWorker(Worker):
             time.sleep(0.005)
         if POISON in step.tokens and self.place.rank == self.place.ranks - 1:
             os._exit(70)
+        if is_sick() and step.rows != [self.settings.max_num_seqs]:
+            os._exit(71)
+        if SLOW in step.tokens:
+            time.sleep(3)
         fault = take_order(self.place.rank, self._moments(step))
         if fault == "deaf":
             Channel.receive = lambda *_: commit("sleep")

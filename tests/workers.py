@@ -10,6 +10,8 @@ from pathlib import Path
 VARIABLE = "BULKHEAD_TEST_ORDERS"
 POISON = 300
 """The tiny models have a row for this id and their tokenizer has no token, so it is never sampled."""
+SLOW = 299
+"""Likewise. A step that holds it shows no progress for 3 s."""
 
 
 class Orders:
@@ -36,6 +38,10 @@ class Orders:
     def release(self):
         (self.folder / "hold").unlink(missing_ok=True)
 
+    def sicken(self):
+        """Every step of a real sequence kills its rank, while warm-up and trial steps pass."""
+        (self.folder / "sick").touch()
+
     def clear(self):
         for path in self.folder.iterdir():
             path.unlink()
@@ -56,6 +62,10 @@ def take_order(rank, moments):
 
 def is_held():
     return Path(os.environ[VARIABLE], "hold").exists()
+
+
+def is_sick():
+    return Path(os.environ[VARIABLE], "sick").exists()
 
 
 def commit(fault):

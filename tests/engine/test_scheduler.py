@@ -2,7 +2,6 @@ import random
 
 import pytest
 
-from bulkhead.engine import suspects
 from bulkhead.messages import LAST_SAMPLED
 from tests.engine.simulation import ADAPTERS, BLOCK, Simulation, expected
 
@@ -98,32 +97,3 @@ def test_blocks_of_a_spoiled_sequence_are_not_reused():
     sim.scheduler.remove(spoiled, spoiled=True)
     sim.arrive([1] * 9, 1)
     assert sim.send().positions == [0]
-
-
-def run_with_poison(sim, poisoned, faults):
-    """Steps with the poisoned sequence are lost, at most `faults` times. Gives the verdicts."""
-    verdicts = []
-    while sim.send() or sim.flights:
-        if len(verdicts) < faults and any(entry.sequence is poisoned for entry in sim.flights[0][0]):
-            verdicts.append(
-                suspects.accuse([e for entries, _ in sim.flights for e in entries], sim.scheduler)
-            )
-            if verdicts[-1].convicted is not None:
-                sim.scheduler.remove(poisoned)
-            sim.fault(keep_cache=not verdicts[-1].repeated)
-        else:
-            for entry in sim.commit():
-                if entry.sequence.suspect_until:
-                    suspects.review(entry, sim.scheduler)
-    return verdicts
-
-
-@pytest.mark.parametrize(("faults", "convicted"), [(99, 1), (3, None)])
-def test_only_two_faults_alone_convict(faults, convicted):
-    sim = Simulation(step_tokens=16)
-    sequences = [sim.arrive([index, 1], 5) for index in range(3)]
-    verdicts = run_with_poison(sim, sequences[1], faults)
-    assert [(v.repeated, len(v.suspects)) for v in verdicts[:3]] == [(False, 3), (True, 3), (True, 1)]
-    assert (len(verdicts), verdicts[-1].convicted) == (min(faults, 4), convicted)
-    assert {sequence.number for sequence in sim.finished} == {0, 1, 2} - {convicted}
-    assert all(sequence.tokens == expected(sequence.tokens[:2], 5) for sequence in sim.finished)

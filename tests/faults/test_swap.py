@@ -6,10 +6,8 @@ import signal
 
 import pytest
 
-from bulkhead.errors import BulkheadError
 from tests.faults.rig import Rig
 from tests.servers import wait_until, wait_until_gone
-from tests.workers import POISON
 
 CAUSES = {"stop": "hang", "kill": "crash", "spin": "hang", "raise": "exception"}
 LONG = 100
@@ -158,22 +156,6 @@ def test_replenishing_the_standbys_leaves_the_cache_and_the_ranks_alone(rig, how
     assert (active, len(before)) == (rig.active, 2)
     assert set(standby).isdisjoint(rig.standby)
     assert checksums() == before
-
-
-def test_request_that_kills_ranks_fails_alone_with_the_default_limit(tmp_path, tiny_llama):
-    with Rig(tmp_path, tiny_llama) as rig:
-        undisturbed = rig.run_streams()
-        # Twice, since the restarts that convict a request are refunded.
-        for _ in range(2):
-            calls = rig.open_streams()
-            poisoned = rig.submit([5, 6, POISON, 7], max_tokens=5)
-            rig.wait_for_requests(len(calls) + 1)
-            rig.orders.release()
-            with pytest.raises(BulkheadError, match="this request brought the model's ranks down"):
-                poisoned.result()
-            assert [call.result().token_ids for call in calls] == undisturbed
-            assert rig.new_incidents(4)[-1].outcome == "recovered, and one request failed"
-        assert rig.is_ready()
 
 
 @pytest.mark.parametrize("gloo", [False, True])

@@ -1,6 +1,7 @@
 """The supervisor's decisions, which take facts and a clock reading."""
 
 import pytest
+from msgspec.structs import replace
 
 from bulkhead.board import Progress
 from bulkhead.messages import Probe, scratch_step
@@ -48,28 +49,57 @@ def test_restarts_are_spent_and_come_back_with_time():
 
 
 @pytest.mark.parametrize(
-    "facts", [{"cause": "device"}, {"cause": "disagreement"}, {"sound": False}, {"repeated": True}]
+    "facts", [{"cause": "device"}, {"cause": "disagreement"}, {"sound": False}, {"failed_controls": 1}]
 )
 def test_suspect_memory_is_replayed_unless_no_restart_is_allowed(facts):
     assert (climb(Ladder(1), **facts), climb(Ladder(0), **facts)) == ("replay", "unload")
 
 
-def test_conviction_runs_on_bounded_credit_and_is_refunded():
-    ladder = Ladder(2)
-    climb(ladder, suspects=frozenset({1}))
-    rungs = [climb(ladder, suspects=frozenset({7}), repeated=bool(turn)) for turn in range(5)]
-    assert rungs == ["swap", "replay", "replay", "replay", "unload"]
-    ladder.refund(7)
-    assert [climb(ladder), climb(ladder)] == ["swap", "unload"]
+def test_undecided_fault_spends_no_restart_until_it_is_charged():
+    ladder = Ladder(1)
+    assert {climb(ladder, undecided=True) for _ in range(20)} == {"swap"}
+    ladder.charge(0)
+    assert climb(ladder, undecided=True) == "unload"
+
+
+def test_second_failed_control_unloads_whatever_the_limit():
+    ladder = Ladder(1000)
+    assert [climb(ladder, failed_controls=count) for count in (1, 2)] == ["replay", "unload"]
+
+
+def make_pace():
+    return Pace(2, layers=40, hidden_size=1000, warm_up=[(1, 0.2), (16, 1.0)])
 
 
 def test_allowance_stretches_only_for_a_step_that_is_expected_to_be_slow():
-    pace = Pace(2, layers=40, warm_up=[(1, 0.2), (16, 1.0)])
+    pace = make_pace()
     small, large = scratch_step(0, [16]), scratch_step(0, [512])
-    assert [pace.allowance_s(command) for command in (Probe(), small, large)] == pytest.approx([2, 2, 9.6])
+    allowances = [pace.allowance_s(command, 0) for command in (Probe(), small, large)]
+    assert allowances == pytest.approx([2, 2, 9.6])
     for seconds in (10, 200, 10):
-        pace.note(512, seconds)
-    assert pace.allowance_s(large) == pytest.approx(3)
+        pace.note(large, seconds)
+    assert pace.allowance_s(large, 0) == pytest.approx(3)
+
+
+def test_allowance_follows_the_context():
+    deep = replace(scratch_step(0, [512]), positions=[6000])
+    assert make_pace().allowance_s(deep, 0) == pytest.approx(3 * 9.6)
+
+
+def test_allowance_grows_with_patience_and_for_a_while_after_a_long_silence():
+    pace, step = make_pace(), scratch_step(0, [1])
+    assert [pace.allowance_s(step, 0, patience) for patience in (1, 2, 8)] == [2, 4, 16]
+    pace.note_silence(3, now=0)
+    pace.note_silence(0.1, now=30)
+    assert [pace.allowance_s(step, 50, patience) for patience in (1, 2, 8)] == [6, 12, 16]
+    assert pace.allowance_s(step, 70) == 2
+
+
+def test_chunk_of_a_long_prompt_follows_the_speed_and_the_context():
+    pace = Pace(2, layers=40, hidden_size=1000, warm_up=[(1, 0.01), (512, 0.512)])
+    assert [pace.chunk_tokens(position) for position in (0, 3000, 100_000)] == [200, 100, 16]
+    pace.note(scratch_step(0, [200]), 0.4)
+    assert pace.chunk_tokens(0) == 100
 
 
 def test_silence_runs_from_the_last_change():

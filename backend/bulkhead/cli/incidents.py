@@ -88,6 +88,8 @@ def _in_full(path: Path) -> str:
         ("File", str(path)),
     ]
     parts = [one_line(f"{incident.model}: {incident.finding()}"), table(facts)]
+    if incident.stack:
+        parts.append("Stack:\n" + textwrap.indent(incident.stack.rstrip(), "  "))
     return "\n\n".join(parts + [_rank(rank, rank.rank == incident.culprit) for rank in incident.ranks])
 
 

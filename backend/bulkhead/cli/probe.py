@@ -1,12 +1,13 @@
 """`bulkhead probe`: the liveness probe. It sends no request, so a full queue cannot fail it.
 
-When a stub dies, Triton goes on calling its model ready and showing its last metrics. Only the process
-table tells, so the probe runs beside the server.
+When a stub dies, Triton goes on showing its last metrics, and before release 26.01 calls its model ready.
+The process table tells at once, so the probe runs beside the server.
 """
 
 import contextlib
 import http.client
 import re
+import time
 from pathlib import PurePath
 
 import psutil
@@ -17,6 +18,7 @@ from bulkhead.cli.screen import one_line, show
 from bulkhead.errors import Unavailable
 
 _TIMEOUT_S = 10.0
+_STALE_S = 30.0
 _ALIVE = ("ready", "recovering")
 _HALTED = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD, psutil.STATUS_STOPPED)
 
@@ -47,6 +49,12 @@ def main(arguments: list[str]) -> None:
             raise Unavailable(f"the stub of model {model} has died or is stopped; restart the server")
         if ill := next((state for state in states if state not in _ALIVE), None):
             raise Unavailable(f"model {model} is in the state {ill}; bulkhead incidents may tell why")
+        for labels, value in _series(page, "bulkhead_heartbeat_timestamp_seconds"):
+            # A new series reads 0 for an instant.
+            if labels["model"] == model and float(value) and time.time() - float(value) > _STALE_S:
+                raise Unavailable(
+                    f"the stub of model {model} has been stuck for over {_STALE_S:g} s; restart the server"
+                )
         show(one_line(f"{model} is {states[0]}"))
 
 

@@ -11,14 +11,16 @@ import secrets
 import time
 from collections import deque
 
-from bulkhead.engine import suspects
 from bulkhead.engine.adapter_files import AdapterFile
 from bulkhead.engine.adapters import AdapterSource
+from bulkhead.engine.answer_limits import AnswerLimits
+from bulkhead.engine.fingerprints import REFUSED_S, Convictions, fingerprint
 from bulkhead.engine.gate import Gate
 from bulkhead.engine.intake import Prepared
 from bulkhead.engine.lanes import Lanes
 from bulkhead.engine.masks import MaskJob, MaskResults, Masks
 from bulkhead.engine.model import Model
+from bulkhead.engine.quarantine import Quarantine
 from bulkhead.engine.reception import Reception
 from bulkhead.engine.request import Request, Sample
 from bulkhead.engine.scheduler import Entry, Scheduler
@@ -37,8 +39,11 @@ _REASONS = {Cancelled.code: "cancelled", DeadlineExceeded.code: "timeout"}
 _NOT_FINITE = "the model's output for this request is not finite; a wider dtype may help"
 _ALL_MASKED = "no token can be chosen: the request's rules forbid every token, or its logits are not finite"
 _CONVICTED = (
-    "this request brought the model's ranks down each time that it ran, also alone; do not send it again"
+    "this request brought the model's ranks down each time that it ran, also alone, and other work did not; "
+    f"do not send it again: it is refused for {REFUSED_S // 60} minutes"
 )
+_SLOW_STEP_S = 0.15
+"""Nothing is sent ahead of so slow a step. That would gain little, and double an arrival's wait."""
 
 
 class Core:
@@ -52,11 +57,21 @@ class Core:
         speculation = settings.speculative_config
         self.guesser = Guesser(speculation, model.info.device) if speculation else None
         self.tally = Tally()
+        vocabulary = min(model.tokenizer.size, model.info.vocab_size) if model.tokenizer else None
+        self._quarantine = Quarantine(
+            self.scheduler,
+            vocabulary or model.info.vocab_size,
+            model.info.max_model_len,
+            supervisor.settle,
+            self._convict,
+        )
+        self._convictions = Convictions()
+        self._answers = AnswerLimits(self.end)
         self._requests: dict[int, Request] = {}
         self._flights: deque[list[Entry]] = deque()
         self._masks = Masks(self.lanes, self._take_masks)
         self._ranks_ready = True
-        self._pump_is_due = False
+        self._pump_is_due = self._last_step_is_slow = False
 
     def add(self, request: Request, adapter: AdapterSource | None) -> None:
         if request.ended:
@@ -70,13 +85,21 @@ class Core:
     def _enqueue(self, request: Request, prepared: Prepared, adapter: AdapterFile | None) -> None:
         if request.ended:
             return
-        self._gate.weigh(request, len(prepared.prompt_ids))
+        if full := self._gate.weigh(request, len(prepared.prompt_ids), prepared.size):
+            return self.end(request, full)
         self._requests[request.number] = request
         request.begin(prepared, self._model.tokenizer)
+        work = fingerprint(request, adapter)
+        if self._convictions.holds(work, self._loop.time()):
+            return self.end(request, BulkheadError(_CONVICTED))
+        self._answers.admit(request, prepared)
+        if request.ended:
+            return
         salt: bytes | None = b""
         if not self._settings.enable_prefix_caching:
             salt = secrets.token_bytes(16) if request.params.n > 1 else None
         sample = request.add_sample(self._seed, adapter, salt)
+        sample.sequence.fingerprint = work
         if request.embeds:
             first, count = self._model.pooling.span(len(request.prompt_ids))
             sample.sequence.observed = range(first, first + count)
@@ -88,7 +111,9 @@ class Core:
         if request.ended:
             return
         request.ended = True
+        self._reception.forget(request)
         self._model.adapters.release(request.number)
+        self._answers.release(request)
         if request.timer:
             request.timer.cancel()
         for sample in request.samples:
@@ -116,24 +141,34 @@ class Core:
 
     def _pump(self) -> None:
         self._pump_is_due = False
-        while (
-            self._ranks_ready and len(self._flights) <= self._model.capacity.stages and self._may_schedule()
-        ):
-            entries = self.scheduler.schedule(bool(self._flights), self._masks.coming)
+        supervisor, quarantine = self._supervisor, self._quarantine
+        quarantine.before_scheduling()
+        while self._ranks_ready and self._may_schedule():
+            entries = self.scheduler.schedule(
+                bool(self._flights), self._masks.coming, supervisor.pace.chunk_tokens
+            )
             if not entries:
                 break
             for entry in entries:
-                if entry.sequence.blocks_sent is None:
+                if entry.sequence.blocks_sent is None and not entry.sequence.clientless:
                     self._note_start(self._requests[entry.sequence.number])
             for slot, adapter in self.scheduler.slots.take_loads():
-                self._supervisor.load_adapter(LoadAdapter(slot, adapter.modules()))
+                supervisor.load_adapter(LoadAdapter(slot, adapter.modules()), quarantine.patience)
             self._flights.append(entries)
-            self._supervisor.step(build_step(entries), self._commit)
+            step = build_step(entries)
+            self._last_step_is_slow = supervisor.pace.predict_s(step) > _SLOW_STEP_S
+            supervisor.step(step, quarantine.patience, self._commit)
 
     def _may_schedule(self) -> bool:
-        """A guess starts from a sequence's last token, so it is worth waiting for the steps in flight."""
+        stages = self._model.capacity.stages
+        if len(self._flights) > stages:
+            return False
+        if stages == 1 and self._last_step_is_slow and (self._flights or self._masks.coming):
+            return False
         guesses = self.guesser.propose(self.scheduler.running) if self.guesser else {}
-        if self._flights:
+        # A guess starts from a sequence's last token, so it is worth waiting for the step in flight.
+        # In a pipeline no sequence is in two steps, and the wait would starve those that are in none.
+        if stages == 1 and self._flights:
             return not guesses
         for sequence, tokens in guesses.items():
             sequence.guesses = tokens
@@ -144,18 +179,22 @@ class Core:
             request.started = time.monotonic()
             self._gate.dequeue(request)
 
-    def _commit(self, stepped: Stepped) -> None:
+    def _commit(self, stepped: Stepped, silent_s: float) -> None:
         self.tally.steps += 1
         advanced: dict[Request, None] = {}
         unmasked: list[MaskJob] = []
         scores, pools, first = iter(stepped.scores), iter(stepped.pools), 0
-        for entry in self._flights.popleft():
+        entries = self._flights.popleft()
+        for entry in entries:
             sequence = entry.sequence
             sampled = stepped.tokens[first : first + entry.samples]
             score = next(scores) if entry.observed and sequence.top is not None else None
             pool = next(pools) if entry.observed and sequence.top is None else None
             first += entry.samples
             if not entry.current:
+                continue
+            if sequence.clientless:
+                self._quarantine.commit(entry, sampled)
                 continue
             request = self._requests[sequence.number]
             sample = request.samples[sequence.index]
@@ -179,8 +218,8 @@ class Core:
             elif pool:
                 self._take_pool(request, sample, pool)
                 advanced[request] = None
-            if sequence.suspect_until:
-                suspects.review(entry, self.scheduler)
+        if self._quarantine.is_open:
+            self._quarantine.review(entries, silent_s)
         self._masks.compute(unmasked)
         # The ranks get their next step before the listeners get their turn.
         self._pump()
@@ -196,6 +235,7 @@ class Core:
             request.add_sample(self._seed, eldest.adapter, eldest.salt) for _ in range(1, request.params.n)
         ]
         for sample in others:
+            sample.sequence.fingerprint = eldest.fingerprint
             self.scheduler.add(sample.sequence)
         return [MaskJob(request, sample, None) for sample in others if sample.constraint]
 
@@ -222,6 +262,7 @@ class Core:
         self.scheduler.remove(sample.sequence)
 
     def _deliver(self, request: Request) -> None:
+        self._answers.review(request)
         if request.ended:
             return
         if not request.unfinished:
@@ -242,16 +283,19 @@ class Core:
                 sample.sequence.mask = mask
         self._pump()
 
-    def interrupt(self) -> Suspicion:
+    def interrupt(self, silent_s: float) -> Suspicion:
         self._ranks_ready = False
-        suspicion = suspects.accuse((entry for flight in self._flights for entry in flight), self.scheduler)
+        lost = [entry for flight in self._flights for entry in flight]
         self._flights.clear()
-        if suspicion.convicted is not None:
-            self.end(self._requests[suspicion.convicted], BulkheadError(_CONVICTED))
-        return suspicion
+        return self._quarantine.fault(lost, silent_s)
+
+    def _convict(self, work: bytes) -> None:
+        self._convictions.add(work, self._loop.time())
+        for request in [r for r in self._requests.values() if r.samples[0].sequence.fingerprint == work]:
+            self.end(request, BulkheadError(_CONVICTED))
 
     def resume(self, kept_cache: bool) -> None:
-        self.scheduler.restart(kept_cache)
+        self._quarantine.resume(kept_cache)
         self._ranks_ready = True
         self._pump()
 

@@ -24,6 +24,11 @@ from bulkhead.supervisor.supervisor import Supervisor
 log = logging.getLogger("bulkhead")
 _CLOSE_TIMEOUT_S = 40.0
 """More than the supervisor takes to give up on a rank that will not die."""
+STUCK = "the model has failed: its engine's loop is stuck; see the log"
+
+
+def _ignore(item: object) -> None:
+    pass
 
 
 def _hosts(settings: Settings) -> Hosts:
@@ -67,8 +72,25 @@ class Life:
         if self.pid != os.getpid():
             return
         self.call(self._ending.set)
-        if not self.on_loop:
+        if not self.on_loop and not self._is_stuck:
             self._thread.join(_CLOSE_TIMEOUT_S)
+        if not self.on_loop and self._is_stuck:
+            self._abort()
+
+    @property
+    def _is_stuck(self) -> bool:
+        return self.state in ("ready", "recovering") and self._supervisor.loop_is_stuck
+
+    def _abort(self) -> None:
+        """End the requests and the ranks without the loop. If it ever runs again, nobody listens."""
+        error = Unavailable(STUCK)
+        for request in self.gate.shut(error):
+            listener, request.listener = request.listener, _ignore
+            try:
+                listener(error)
+            except Exception:
+                log.exception("A listener raised")
+        self._supervisor.abort()
 
     def _run(self) -> None:
         try:
@@ -124,9 +146,9 @@ class Life:
                 Unavailable(f"the model has failed: {type(error).__name__} in the engine; see the log")
             )
 
-    def interrupted(self) -> Suspicion:
+    def interrupted(self, silent_s: float) -> Suspicion:
         self.state = "recovering"
-        return self.core.interrupt()
+        return self.core.interrupt(silent_s)
 
     def resumed(self, kept_cache: bool) -> None:
         self.state = "ready"
@@ -139,9 +161,9 @@ class Life:
     def stats(self) -> Stats:
         core, supervisor = self.core, self._supervisor
         scheduler, tally = core.scheduler, core.tally
-        running = len({sequence.number for sequence in scheduler.running.copy()})
+        running = len({sequence.number for sequence in scheduler.running.copy() if not sequence.clientless})
         return Stats(
-            state=self.state,
+            state="stuck" if self._is_stuck else self.state,
             running=running,
             waiting=max(0, len(self.gate) - running),
             kv_blocks=scheduler.blocks.usable,

@@ -12,9 +12,11 @@ from bulkhead.engine.scheduler import Capacity
 from bulkhead.engine.stats import ModelInfo
 from bulkhead.engine.text import Tokenizer
 from bulkhead.errors import BulkheadError
+from bulkhead.libraries import explaining_failure
 from bulkhead.messages import ModelFacts
 from bulkhead.settings import Settings
 from bulkhead.supervisor.supervisor import Supervisor
+from bulkhead.tool_calls import special_markers
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,10 @@ class Model:
 
 async def load_model(settings: Settings, name: str, supervisor: Supervisor, progress: bool) -> Model:
     def load_tokenizer() -> Tokenizer | None:
-        found = hub.fetch_tokenizer(settings)
-        return Tokenizer.load(found) if found else None
+        # Here, since `guarded` drops the cause that shows a library to be at fault.
+        with explaining_failure():
+            found = hub.fetch_tokenizer(settings)
+            return Tokenizer.load(found) if found else None
 
     # Torch is imported meanwhile. No weights are fetched until the ranks have accepted the model.
     spawning = asyncio.create_task(supervisor.spawn())
@@ -65,6 +69,7 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
         weight_bytes=loaded.weight_bytes,
         kv_bytes=loaded.kv_bytes,
         tool_format=intake.tool_format,
+        special_markers=special_markers(tokenizer.added, tokenizer.special_ids) if tokenizer else {},
     )
     capacity = Capacity(
         rows=settings.max_num_seqs,

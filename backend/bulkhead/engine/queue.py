@@ -1,10 +1,11 @@
 """Sequences that wait for a row, in order of precedence. Its cost does not grow with their number."""
 
 import heapq
+from collections.abc import Iterator
 
 from bulkhead.engine.sequence import Sequence
 
-_Item = tuple[tuple[bool, int, int, int], int, Sequence]
+_Item = tuple[tuple[int, int, int], int, Sequence]
 
 
 class Queue:
@@ -16,6 +17,9 @@ class Queue:
 
     def __len__(self) -> int:
         return len(self._tickets)
+
+    def __iter__(self) -> Iterator[Sequence]:
+        return iter(self._tickets)
 
     def put(self, sequence: Sequence) -> None:
         self._issued += 1

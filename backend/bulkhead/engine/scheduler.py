@@ -6,9 +6,10 @@ way only to one that precedes it, so the first always advances.
 """
 
 from bisect import insort
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from bulkhead.engine.adapter_slots import AdapterSlots
 from bulkhead.engine.blocks import Blocks
@@ -16,6 +17,8 @@ from bulkhead.engine.queue import Queue
 from bulkhead.engine.sequence import Sequence
 
 _precedence = attrgetter("precedence")
+_Wait = Literal["turn", "adapter", "prefill", "forks"]
+"""What a sequence waits for. Each has a queue, so that it holds up only those that wait for the same."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,37 +53,52 @@ class Scheduler:
         self.blocks = Blocks(capacity.blocks)
         self.slots = AdapterSlots(capacity.adapter_slots)
         self.running: list[Sequence] = []
-        # Two queues, so that a wait for an adapter's slot holds up only sequences that need one.
-        self._plain, self._adapted = Queue(), Queue()
+        self._queues: dict[_Wait, Queue] = {wait: Queue() for wait in get_args(_Wait)}
         self._free_rows = list(reversed(range(min(capacity.rows, capacity.step_tokens))))
-        self._isolated: set[Sequence] = set()
+        # The later samples of requests leave an eighth of the rows to others.
+        self._fork_rows = len(self._free_rows) - len(self._free_rows) // 8
+        self._alone: int | None = None
+        self._excluded: set[int] = set()
+        self._parked: dict[Sequence, None] = {}
+        """Those that `restrict` keeps from running."""
         self.preemptions = self.queried_tokens = self.hit_tokens = 0
 
     @property
     def waiting(self) -> int:
-        return len(self._plain) + len(self._adapted)
+        return sum(map(len, self._queues.values()))
 
-    def _queue(self, sequence: Sequence) -> Queue:
-        return self._adapted if sequence.adapter else self._plain
+    def _may_run(self, sequence: Sequence) -> bool:
+        return (
+            sequence.number not in self._excluded if self._alone is None else sequence.number == self._alone
+        )
 
     def add(self, sequence: Sequence) -> None:
-        self._queue(sequence).put(sequence)
+        if self._may_run(sequence):
+            self._queues["adapter" if sequence.adapter else "turn"].put(sequence)
+        else:
+            self._parked[sequence] = None
+
+    def _dequeue(self, sequence: Sequence) -> None:
+        self._parked.pop(sequence, None)
+        for queue in self._queues.values():
+            queue.discard(sequence)
 
     def remove(self, sequence: Sequence, spoiled: bool = False) -> None:
         """Steps in flight may still write to its blocks. That is safe, as the next owner's come later."""
         sequence.ended = True
-        self._isolated.discard(sequence)
         if spoiled:
             self.blocks.unindex(sequence.blocks)
         if sequence.row >= 0:
             self._unseat(sequence)
         else:
-            self._queue(sequence).discard(sequence)
+            self._dequeue(sequence)
 
-    def schedule(self, in_flight: bool = False, masks_coming: bool = False) -> list[Entry]:
-        """The next step, which may be empty."""
+    def schedule(
+        self, in_flight: bool = False, masks_coming: bool = False, chunk: Callable[[int], int] | None = None
+    ) -> list[Entry]:
+        """The next step, which may be empty. `chunk` bounds a long prefill's tokens, given its position."""
         stages = self._capacity.stages
-        if self._isolated and in_flight:
+        if self._alone is not None and in_flight:
             return []
         # Constrained sequences go one step at a time. Waiting for the rest keeps them in one batch.
         patient = (in_flight or masks_coming) and stages == 1 and not self.waiting
@@ -95,14 +113,27 @@ class Scheduler:
             sequence = self.running[at]
             at += 1
             # One token is kept back for each later sequence, so that a long prompt stalls no stream.
-            if entry := self._advance(sequence, budget - (len(self.running) - at)):
+            room = budget - (len(self.running) - at)
+            if entry := self._advance(sequence, self._chunk(sequence, room, chunk)):
                 entries.append(entry)
                 budget -= entry.length
         while budget and len(entries) < share and self.preemptions == preemptions and (new := self._admit()):
-            if entry := self._advance(new, budget):
+            if entry := self._advance(new, self._chunk(new, budget, chunk)):
                 entries.append(entry)
                 budget -= entry.length
         return entries
+
+    def _chunk(self, sequence: Sequence, room: int, chunk: Callable[[int], int] | None) -> int:
+        """Long prefills share half of a step if shorter prompts want the rest, and otherwise all of it."""
+        if not sequence.long_prefill:
+            return room
+        behind = [other for other in self.running if len(other.tokens) - other.scheduled > 1]
+        long = sum(other.long_prefill for other in behind)
+        arriving = self._free_rows and (self._queues["turn"] or self._queues["adapter"])
+        most = self._capacity.step_tokens // (2 if arriving or len(behind) > long else 1)
+        if chunk:
+            most = min(most, chunk(sequence.scheduled))
+        return min(room, max(1, most // max(1, long)))
 
     def _advance(self, sequence: Sequence, budget: int) -> Entry | None:
         position, known = sequence.scheduled, len(sequence.tokens)
@@ -116,6 +147,8 @@ class Scheduler:
             return None
         held = sequence.constrained and sequence.mask is None
         length = min(known - held - position, budget)
+        if sequence.chunk_ends:
+            length = min([length, *(end - position for end in sequence.chunk_ends if end > position)])
         if length <= 0:
             return None
         samples = int(sequence.generates and position + length == known)
@@ -126,6 +159,7 @@ class Scheduler:
         if end > len(sequence.blocks) * self._block_size and not self._grow(sequence, end):
             return None
         sequence.scheduled = end
+        sequence.long_prefill &= end < known - held
         sequence.awaited += samples
         wanted = sequence.observed
         observed = range(max(position, wanted.start), min(end, wanted.stop)) if wanted else wanted
@@ -144,30 +178,57 @@ class Scheduler:
         sequence.blocks += blocks
         return True
 
-    def _admit(self) -> Sequence | None:
-        if not self._free_rows or (self._isolated and self.running):
-            return None
-        plain, adapted = self._plain.first(), self._adapted.first()
-        if adapted and adapted.adapter and not self.slots.has_room_for(adapted.adapter):
-            adapted = None
-        sequence = min(filter(None, (plain, adapted)), key=_precedence, default=None)
-        if sequence is None:
-            return None
-
+    def _cached_blocks(self, sequence: Sequence) -> list[int]:
+        if sequence.salt is None:
+            return []
         # The last token is always computed, for its logits; so is any whose hidden state is wanted.
         reusable = sequence.observed.start if sequence.observed else len(sequence.tokens) - 1
-        shared = []
-        if sequence.salt is not None:
-            shared = self.blocks.find(sequence.block_keys(reusable // self._block_size, self._block_size))
+        return self.blocks.find(sequence.block_keys(reusable // self._block_size, self._block_size))
+
+    def _obstacle(self, sequence: Sequence, uncached: int) -> _Wait | None:
+        if sequence.adapter and not self.slots.has_room_for(sequence.adapter):
+            return "adapter"
+        is_fork = sequence.index and not sequence.clientless
+        if is_fork and sum(bool(other.index) for other in self.running) >= self._fork_rows:
+            return "forks"
+        # Long prefills of about one size go one by one, since side by side all would finish last.
+        if uncached > self._capacity.step_tokens and any(
+            other.long_prefill and len(other.tokens) - other.scheduled < 2 * uncached
+            for other in self.running
+        ):
+            return "prefill"
+        return None
+
+    def _next_in_line(self) -> tuple[Sequence, list[int]] | None:
+        """The first sequence that needs nothing but blocks, and those that it finds in the cache."""
+        queues = dict(self._queues)
+        while heads := {head: wait for wait, queue in queues.items() if (head := queue.first())}:
+            sequence = min(heads, key=_precedence)
+            shared = self._cached_blocks(sequence)
+            obstacle = self._obstacle(sequence, len(sequence.tokens) - len(shared) * self._block_size)
+            if obstacle is None:
+                return sequence, shared
+            if obstacle == heads[sequence]:
+                del queues[obstacle]
+            else:
+                self._dequeue(sequence)
+                self._queues[obstacle].put(sequence)
+        return None
+
+    def _admit(self) -> Sequence | None:
+        if not self._free_rows or not (chosen := self._next_in_line()):
+            return None
+        sequence, shared = chosen
         blocks = self.blocks.take(-(-len(sequence.tokens) // self._block_size) - len(shared), shared)
         if blocks is None:
             return None
-        self._queue(sequence).discard(sequence)
+        self._dequeue(sequence)
         sequence.row, sequence.blocks, sequence.indexed = self._free_rows.pop(), blocks, len(shared)
         sequence.computed = sequence.scheduled = len(shared) * self._block_size
+        sequence.long_prefill = len(sequence.tokens) - sequence.computed > self._capacity.step_tokens
         if sequence.adapter:
             sequence.adapter_slot = self.slots.take(sequence.adapter)
-        if not sequence.admission and not sequence.index:
+        if not (sequence.admission or sequence.index or sequence.clientless):
             self.queried_tokens += len(sequence.tokens)
             self.hit_tokens += sequence.computed
         insort(self.running, sequence, key=_precedence)
@@ -214,23 +275,25 @@ class Scheduler:
             sequence.indexed += 1
         return sampled
 
-    def isolate(self, sequence: Sequence) -> None:
-        """Have it go first, and alone, until `acquit`. Only before `restart` without the cache."""
-        sequence.isolated = True
-        self._isolated.add(sequence)
-        if sequence.row < 0:
+    def restrict(self, alone: int | None, excluded: set[int]) -> None:
+        """Run only the request `alone`, a step at a time. With None, run all but the `excluded`."""
+        if (alone, excluded) == (self._alone, self._excluded):
+            return
+        self._alone, self._excluded = alone, excluded
+        queued = [*self._parked, *(sequence for queue in self._queues.values() for sequence in queue)]
+        for sequence in queued:
+            self._dequeue(sequence)
             self.add(sequence)
-
-    def acquit(self, sequence: Sequence) -> None:
-        sequence.isolated = False
-        self._isolated.discard(sequence)
-        self._requeue(sequence)
+        for sequence in self.running[::-1]:
+            if not self._may_run(sequence):
+                self._requeue(sequence)
 
     def restart(self, kept_cache: bool) -> None:
         """Start over with new ranks. Frees and evictions stand: a lost step may have reused the blocks."""
         if kept_cache:
             for sequence in self.running:
                 self._drop_flights(sequence)
+                sequence.long_prefill |= len(sequence.tokens) - sequence.computed > self._capacity.step_tokens
         else:
             for sequence in self.running[::-1]:
                 self._requeue(sequence)

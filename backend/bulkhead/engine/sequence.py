@@ -54,14 +54,19 @@ class Sequence:
     keys: list[bytes] = field(default_factory=list)
     ended: bool = False
 
-    suspect_until: int = 0
-    """A step that was to compute it up to here was lost in a fault."""
-    isolated: bool = False
-    strikes: int = 0
+    long_prefill: bool = False
+    """It was admitted with more to compute than one step holds, and has not caught up."""
+
+    fingerprint: bytes = b""
+    """Its request's."""
+    clientless: bool = False
+    """It runs only to explain a fault, and its tokens go nowhere."""
+    chunk_ends: frozenset[int] = frozenset()
+    """Where steps that were lost began. No chunk crosses these, so the steps repeat as they were."""
 
     @property
-    def precedence(self) -> tuple[bool, int, int, int]:
-        return (not self.isolated, self.priority, self.number, self.index)
+    def precedence(self) -> tuple[int, int, int]:
+        return (self.priority, self.number, self.index)
 
     def block_keys(self, count: int, block_size: int) -> Iterator[bytes]:
         """Keys of its first blocks. Each stands for the adapter and every token up to the block's end."""

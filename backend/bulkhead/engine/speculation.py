@@ -35,7 +35,8 @@ class Guesser:
         if len(running) > self._largest_batch:
             self._records = {}
             return {}
-        decoding = [s for s in running if len(s.tokens) > s.sampling.prompt_length and not s.constrained]
+        free = (s for s in running if not s.constrained and not s.clientless)
+        decoding = [s for s in free if len(s.tokens) > s.sampling.prompt_length]
         self._records = {sequence: self._records.get(sequence) or _Record() for sequence in decoding}
         return {
             s: guesses for s, record in self._records.items() if (guesses := self._look_up(s.tokens, record))

@@ -12,6 +12,7 @@ import triton_python_backend_utils as pb_utils
 
 from bulkhead.errors import BulkheadError
 from bulkhead.files import to_path
+from bulkhead.libraries import explaining_failure
 from bulkhead.server import config
 from bulkhead.server.adapters import AdapterList
 from bulkhead.server.log import TritonHandler
@@ -64,7 +65,8 @@ class TritonPythonModel:
 
     def _start(self, args: dict[str, str], notices: Notices | None) -> "Service":
         # Triton starts one more stub just to complete the configuration, which has no use for the engine.
-        from bulkhead.server.service import Service
+        with explaining_failure():
+            from bulkhead.server.service import Service
 
         model_config = json.loads(args["model_config"])
         config.check(model_config)

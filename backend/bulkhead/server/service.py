@@ -11,6 +11,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from bulkhead.engine.engine import Engine
+from bulkhead.engine.life import STUCK
 from bulkhead.errors import BulkheadError, Unavailable, error_for
 from bulkhead.machine import return_free_memory
 from bulkhead.server import control, responses
@@ -117,6 +118,7 @@ class Service:
                 "max_model_len": engine.info.max_model_len,
                 "adapters": engine.list_loras(),
                 "tool_format": engine.info.tool_format,
+                "special_markers": engine.info.special_markers,
             }
             responses.send_description(sender, description)
             return
@@ -154,6 +156,9 @@ class Service:
                     self._take_over(self._successor)
                 elif self._failure and not self._refusal:
                     self._give_up(self._failure)
+                elif not self._refusal and self._engine.stats().state == "stuck":
+                    self._engine.close()
+                    self._give_up(Unavailable(STUCK))
                 elif self._adapters and not self._refusal:
                     self._adapters.follow(self._engine)
             except Exception as error:

@@ -1,6 +1,7 @@
 """Every group of ranks that exists: starting them, loading them, watching them and ending them."""
 
 import asyncio
+from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
@@ -11,21 +12,24 @@ from bulkhead.settings import Settings
 from bulkhead.supervisor.faults import Fault
 from bulkhead.supervisor.group import Group
 from bulkhead.supervisor.hosts import Hosts
-from bulkhead.supervisor.watchdog import Watchdog
+from bulkhead.supervisor.watchdog import HangDetector, Watchdog
 
 _PROBE_INTERVAL_S = 0.5
+_STUCK_LOOP_S = 15.0
+"""Beyond `hang_timeout_s`. Far more than any request can hold the loop for."""
 _KILL_TIMEOUT_S = {"cpu": 2.0, "cuda": 20.0}
 """A CUDA context can take seconds to come down."""
 _UNMAP_BYTES_PER_S = 4e9
 
 
 class Fleet:
-    def __init__(self, settings: Settings, hosts: Hosts) -> None:
+    def __init__(self, settings: Settings, hosts: Hosts, on_stuck: Callable[[float, str], None]) -> None:
         self._settings, self._hosts = settings, hosts
         self._groups: list[Group] = []
         self._epochs = count(1)
         self._probed = 0.0
-        self.watchdog = Watchdog(self._groups.copy, self._probe_the_idle)
+        self._hangs = HangDetector()
+        self.watchdog = Watchdog(self._tick, settings.hang_timeout_s + _STUCK_LOOP_S, on_stuck)
         self.folder = Path()
         self.vocabulary: int | None = None
         self.inspected: Inspected | None = None
@@ -64,8 +68,9 @@ class Fleet:
     async def probe(self, group: Group) -> None:
         await group.ask(Probe(), self._settings.hang_timeout_s)
 
-    def _probe_the_idle(self) -> None:
+    def _tick(self) -> None:
         now = self.watchdog.clock()
+        self._hangs.check(self._groups, now)
         if now - self._probed >= _PROBE_INTERVAL_S:
             self._probed = now
             for group in self._groups:
@@ -78,8 +83,7 @@ class Fleet:
         timeout_s += self.loaded.weight_bytes / _UNMAP_BYTES_PER_S if self.loaded else 0
         survivors = await asyncio.gather(*(group.kill(timeout_s) for group in groups))
         stuck = [(group, ranks[0]) for group, ranks in zip(groups, survivors, strict=True) if ranks]
-        # In place: the watchdog reads this list.
-        self._groups[:] = [g for g in self._groups if g not in groups or g in dict(stuck)]
+        self._groups = [g for g in self._groups if g not in groups or g in dict(stuck)]
         for group, rank in stuck:
             raise Unavailable(f"rank {rank} (pid {group.processes[rank].pid}) cannot be killed")
 
@@ -92,6 +96,9 @@ class Fleet:
             await self.retire_all()
         finally:
             await self._hosts.release_memory()
+
+    def abort(self) -> None:
+        self._hosts.abort()
 
     async def close(self) -> BulkheadError | None:
         """The error names a rank that is left behind."""

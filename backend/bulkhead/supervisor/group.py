@@ -35,6 +35,8 @@ class Pending:
     """How long the ranks may show no progress while this is the oldest command."""
     on_answers: Callable[[list[Any]], None]
     answers: dict[int, Answer] = field(default_factory=dict)
+    silent_s: float = 0.0
+    """The longest that they have shown none."""
 
 
 class _Line(asyncio.Protocol):
@@ -44,6 +46,7 @@ class _Line(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         self._buffer += data
+        self._group.received += len(data)
         for body in take_frames(self._buffer):
             self._group.hear(self._rank, body)
         if len(self._buffer) > _MAX_ANSWER_BYTES:
@@ -58,8 +61,10 @@ class Group:
     def __init__(self, epoch: int, processes: list[RankProcess], team: int) -> None:
         """Each `team` of consecutive ranks is a stage, and must agree."""
         self.epoch, self.processes, self.team = epoch, processes, team
-        self.sent = 0
+        self.sent = self.received = 0
         self.pending: deque[Pending] = deque()
+        self.last_silent_s = 0.0
+        """Of the command that was answered last."""
         self.fault: Fault | None = None
         self.on_fault: Callable[[Fault], None] | None = None
         self.loaded = False
@@ -126,7 +131,7 @@ class Group:
         digests = [answer.digest for answer in answers if isinstance(answer, Stepped)]
         if any(digest != digests[rank - rank % self.team] for rank, digest in enumerate(digests)):
             return self.fail(Fault("disagreement", "the ranks differ in their collectives or their tokens"))
-        self.pending.popleft()
+        self.last_silent_s = self.pending.popleft().silent_s
         due.on_answers(answers)
 
     def fail(self, fault: Fault) -> None:

@@ -5,8 +5,13 @@ from abc import ABC, abstractmethod
 from typing import Any, Literal, NamedTuple
 
 from bulkhead.board import Progress
+from bulkhead.errors import Unavailable
 
 Condition = Literal["running", "stopped", "exited", "unreachable"]
+
+
+class SpawnFailed(Unavailable):
+    """A rank's process could not be started. Another try may succeed."""
 
 
 class Testimony(NamedTuple):
@@ -64,3 +69,6 @@ class Hosts(ABC):
 
     @abstractmethod
     async def close(self) -> None: ...
+
+    def abort(self) -> None:  # noqa: B027
+        """What can be done of `close` from another thread, while the loop is stuck."""

@@ -52,7 +52,7 @@ class Incident(Struct, kw_only=True):
     model: str
     epoch: int
     role: str
-    """`active` or `standby`."""
+    """`active` or `standby`; or `engine` for its own loop."""
     cause: str
     culprit: int | str
     """A rank, or `undetermined`."""
@@ -66,13 +66,17 @@ class Incident(Struct, kw_only=True):
     """The one that the other ranks wait in."""
     ranks: list[RankReport]
     action: str = ""
-    """`swap`, `replay`, `unload` or `replace standby`."""
+    """`swap`, `replay`, `unload`, `replace standby` or `report`."""
     outcome: str = ""
     duration_s: float = 0.0
     """From noticing the fault to the outcome."""
+    stack: str | None = None
+    """Of the engine's loop, if that is what is stuck."""
 
     def finding(self) -> str:
         """What went wrong, in one line."""
+        if self.role == "engine":
+            return f"the engine's loop {self.detail}"
         who = f"rank {self.culprit}" if isinstance(self.culprit, int) else "an undetermined rank"
         text = f"{'standby ' * (self.role == 'standby')}{who} {self.detail}"
         if self.work is None or self.work.kind == "probe":

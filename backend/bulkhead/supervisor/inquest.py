@@ -100,6 +100,25 @@ async def examine(group: Group, model: str, role: str) -> Incident:
     )
 
 
+def stuck_loop(model: str, epoch: int, waited_s: float, stack: str) -> Incident:
+    now = datetime.now(UTC)
+    return Incident(
+        model=model,
+        epoch=epoch,
+        role="engine",
+        cause="stuck",
+        culprit="undetermined",
+        detail=f"has not run for {waited_s:g} s",
+        since=now - timedelta(seconds=waited_s),
+        noticed=now,
+        work=None,
+        layer=None,
+        collective=None,
+        ranks=[],
+        stack=path_text(stack),
+    )
+
+
 class Clerk:
     """Logs each incident and writes its report, off the loop."""
 
@@ -121,7 +140,7 @@ class Clerk:
         except OSError as error:
             where = f"no report in {path_text(self._folder)} ({error.strerror}); set incident_dir"
         log.log(
-            logging.ERROR if incident.action == "unload" else logging.WARNING,
+            logging.ERROR if incident.action in ("unload", "report") else logging.WARNING,
             "%s: %s; %s: %s after %.2f s; %s",
             *(
                 incident.model,

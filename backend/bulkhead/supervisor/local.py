@@ -10,10 +10,9 @@ import socket
 import psutil
 
 from bulkhead.board import Board, Progress
-from bulkhead.errors import Unavailable
 from bulkhead.messages import Birth, Descriptors, Place
 from bulkhead.settings import Settings
-from bulkhead.supervisor.hosts import Condition, Hosts, RankProcess, Testimony
+from bulkhead.supervisor.hosts import Condition, Hosts, RankProcess, SpawnFailed, Testimony
 from bulkhead.supervisor.nursery import Nursery, wait_for
 
 _STACK_BYTES = 1 << 16
@@ -137,7 +136,7 @@ class LocalHost(Hosts):
         except BaseException as error:
             await asyncio.gather(*(process.kill(1) for process in started))
             if isinstance(error, OSError):
-                raise Unavailable(f"rank {len(started)} cannot be started: {error}") from error
+                raise SpawnFailed(f"rank {len(started)} cannot be started: {error}") from error
             raise
         return started
 
@@ -147,3 +146,7 @@ class LocalHost(Hosts):
     async def close(self) -> None:
         release(self._held)
         await self._nursery.close()
+
+    def abort(self) -> None:
+        self._nursery.kill()
+        release(self._held)

@@ -135,6 +135,13 @@ class Nursery:
             f"the process that forks ranks ended with status {process.returncode}; see the log"
         )
 
+    def kill(self) -> None:
+        """From any thread. The ranks die with it."""
+        if running := self._running:
+            running[0].kill()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                running[0].wait(2)
+
     async def close(self) -> None:
         """Any ranks that are left die with it."""
         if self._running:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, cast
@@ -13,19 +12,24 @@ from bulkhead.settings import Settings
 from bulkhead.supervisor.faults import CAUSES, Cause, Fault
 from bulkhead.supervisor.fleet import Fleet
 from bulkhead.supervisor.group import Group
-from bulkhead.supervisor.hosts import Hosts
+from bulkhead.supervisor.hosts import Hosts, SpawnFailed
 from bulkhead.supervisor.incidents import Incident, incident_folder
-from bulkhead.supervisor.inquest import Clerk, examine
-from bulkhead.supervisor.ladder import WINDOW_S, Ladder, Rung, Suspicion
+from bulkhead.supervisor.inquest import Clerk, examine, stuck_loop
+from bulkhead.supervisor.ladder import Ladder, Rung, Suspicion, Verdict
 from bulkhead.supervisor.pace import Pace
 from bulkhead.supervisor.standbys import Standbys
 
 log = logging.getLogger("bulkhead")
+_RESPAWN_S = 0.5
+"""What keeps a process from starting, such as a lack of memory, may need a moment to pass."""
 
 
 class Client(Protocol):
-    def interrupted(self) -> Suspicion:
-        """No command sent so far will be answered. Send none until `resumed`."""
+    def interrupted(self, silent_s: float) -> Suspicion:
+        """No command sent so far will be answered. Send none until `resumed`.
+
+        `silent_s` is how long the ranks had shown no progress, if the fault is a hang.
+        """
 
     def resumed(self, kept_cache: bool) -> None:
         """New ranks are ready. They know of no sequence and no adapter."""
@@ -35,15 +39,19 @@ class Client(Protocol):
 
 
 class Supervisor:
+    pace: Pace
+
     def __init__(self, settings: Settings, name: str, hosts: Hosts, client: Client) -> None:
         self._settings, self._name, self._client = settings, name, client
-        self._fleet = Fleet(settings, hosts)
+        self._fleet = Fleet(settings, hosts, self._report_stuck_loop)
         self._clerk = Clerk(incident_folder(settings.incident_dir))
         self._ladder = Ladder(settings.max_restarts)
         self._active: Group | None = None
         self._standbys: Standbys | None = None
         self._recovery: asyncio.Task[None] | None = None
-        self._last_answer = 0.0
+        self._last_answer = self._adapter_silent_s = 0.0
+        self._unfiled: tuple[Incident, Rung] | None = None
+        """A fault whose outcome depends on the control that is running."""
         self.restarts = dict.fromkeys(cast(tuple[str, ...], CAUSES), 0)
         self.recovery_s = self.last_recovery_s = 0.0
 
@@ -56,6 +64,19 @@ class Supervisor:
     def standby_pids(self) -> list[int]:
         standbys = self._standbys
         return standbys.pids if standbys else []
+
+    @property
+    def loop_is_stuck(self) -> bool:
+        return self._fleet.watchdog.loop_is_stuck
+
+    def _report_stuck_loop(self, waited_s: float, stack: str) -> None:
+        incident = stuck_loop(self._name, self._active.epoch if self._active else 0, waited_s, stack)
+        log.error("%s: the engine's loop is stuck here:\n%s", self._name, incident.stack)
+        self._clerk.file(incident, "report", "the model is not ready")
+
+    def abort(self) -> None:
+        """From any thread, in place of a `close` that a stuck loop cannot run."""
+        self._fleet.abort()
 
     async def spawn(self) -> None:
         """The first of three steps to a loaded model. After an error in any of them, call `close`."""
@@ -80,7 +101,8 @@ class Supervisor:
             raise await self._failure_to_start(group, fault) from None
         for note in loaded.notes:
             log.info("%s: %s", self._name, note)
-        self._pace = Pace(self._settings.hang_timeout_s, fleet.inspected.model.layers, loaded.timings)
+        model = fleet.inspected.model
+        self.pace = Pace(self._settings.hang_timeout_s, model.layers, model.hidden_size, loaded.timings)
         if spare and loaded.shared:
             # A model is ready once it is protected.
             self._standbys = Standbys(fleet, self._clerk, self._name, spare)
@@ -109,56 +131,97 @@ class Supervisor:
 
     def _serve(self, group: Group) -> None:
         self._active = group
-        group.on_fault = lambda fault: self._begin_recovery(group)
+        group.on_fault = lambda fault: self._begin_recovery(group, fault)
 
-    def step(self, step: Step, on_commit: Callable[[Stepped], None]) -> None:
-        assert self._active
-        clock = self._fleet.watchdog.clock
+    def step(self, step: Step, patience: int, on_commit: Callable[[Stepped, float], None]) -> None:
+        """`patience` stretches the deadline. `on_commit` also gets the step's longest silence."""
+        group, clock = self._active, self._fleet.watchdog.clock
+        assert group
         sent = clock()
 
         def answered(answers: list[Stepped]) -> None:
             now = clock()
-            self._pace.note(len(step.tokens), now - max(sent, self._last_answer))
+            self.pace.note(step, now - max(sent, self._last_answer))
+            self.pace.note_silence(group.last_silent_s, now)
             self._last_answer = now
-            on_commit(answers[self._settings.reporting_rank])
+            silent_s, self._adapter_silent_s = group.last_silent_s + self._adapter_silent_s, 0.0
+            on_commit(answers[self._settings.reporting_rank], silent_s)
 
-        self._active.send(step, self._pace.allowance_s(step), answered)
+        group.send(step, self.pace.allowance_s(step, sent, patience), answered)
 
-    def load_adapter(self, command: LoadAdapter) -> None:
-        assert self._active
-        self._active.send(command, self._pace.allowance_s(command), lambda answers: None)
+    def load_adapter(self, command: LoadAdapter, patience: int) -> None:
+        """Its silence counts as that of the step that needs it."""
+        group = self._active
+        assert group
 
-    def _begin_recovery(self, group: Group) -> None:
-        self._recovery = asyncio.create_task(self._recover(group, self._client.interrupted()))
+        def answered(answers: object) -> None:
+            self._adapter_silent_s += group.last_silent_s
+
+        group.send(command, self.pace.allowance_s(command, self._fleet.watchdog.clock(), patience), answered)
+
+    def settle(self, verdict: Verdict) -> None:
+        if verdict.blame == "host":
+            self._ladder.charge(self._serving_time())
+        elif verdict.blame == "slow":
+            self.pace.note_silence(verdict.silent_s, self._fleet.watchdog.clock())
+            log.warning(
+                "%s: that was no hang, but work that shows no progress for %.1f s; "
+                "if it recurs, raise hang_timeout_s",
+                self._name,
+                verdict.silent_s,
+            )
+        elif verdict.blame == "combination":
+            log.warning("%s: that fault came of several requests together, and is not counted", self._name)
+        else:
+            self._file_postponed("recovered, and one request failed")
+
+    def _serving_time(self) -> float:
+        """Recoveries do not count, or a host that is slow to restart could never spend its restarts."""
+        return asyncio.get_running_loop().time() - self.recovery_s
+
+    def _file_postponed(self, outcome: str = "recovered") -> None:
+        if self._unfiled:
+            self._clerk.file(*self._unfiled, outcome)
+            self._unfiled = None
+
+    def _begin_recovery(self, group: Group, fault: Fault) -> None:
+        self._file_postponed()
+        self._recovery = asyncio.create_task(self._recover(group, self._client.interrupted(fault.silent_s)))
         # Raising here hands an error of our own to the loop's exception handler at once.
         self._recovery.add_done_callback(lambda task: task.cancelled() or task.result())
 
     async def _recover(self, group: Group, suspicion: Suspicion) -> None:
-        started, convicted = time.monotonic(), suspicion.convicted
+        loop = asyncio.get_running_loop()
+        started, now, last_strike = loop.time(), self._serving_time(), suspicion.last_strike
         sound = self._fleet.loaded is not None and self._fleet.loaded.shared
+        incident, finding = await examine(group, self._name, "active"), ""
         while True:
-            incident = await examine(group, self._name, "active")
-            rung = self._ladder.choose(time.monotonic(), cast(Cause, incident.cause), suspicion, sound)
+            rung = self._ladder.choose(now, cast(Cause, incident.cause), suspicion, sound)
             if rung == "unload":
-                limit = f"max_restarts ({self._settings.max_restarts} in {WINDOW_S // 60} minutes) is spent"
-                return self._give_up(incident, limit)
+                return self._give_up(incident, finding + self._ladder.why_unload)
+            suspicion = Suspicion()
             try:
                 group = await self._restart(group, rung)
+            except SpawnFailed as error:
+                log.warning("%s: %s", self._name, error.reason)
+                finding, sound = f"{error.reason}; ", rung == "swap"
+                await asyncio.sleep(_RESPAWN_S)
+                continue
             except BulkheadError as error:
                 return self._give_up(incident, error.reason)
             self.restarts[incident.cause] += 1
             if not group.fault:
                 break
             self._clerk.file(incident, rung, "the new ranks failed too")
-            suspicion, sound = Suspicion(), False
+            incident, finding, sound = await examine(group, self._name, "active"), "", False
 
-        self.last_recovery_s = time.monotonic() - started
+        self.last_recovery_s = loop.time() - started
         self.recovery_s += self.last_recovery_s
-        if convicted is not None:
-            self._ladder.refund(convicted)
         self._serve(group)
         self._client.resumed(kept_cache=rung == "swap")
-        self._clerk.file(incident, rung, "recovered" + ", and one request failed" * (convicted is not None))
+        self._unfiled = (incident, rung)
+        if not last_strike:
+            self._file_postponed()
         if self._wants_standbys:
             self._standbys = Standbys(self._fleet, self._clerk, self._name)
 
@@ -181,7 +244,7 @@ class Supervisor:
                 group = await fleet.spawn()
                 await fleet.prepare(group, attach=rung == "swap")
             trial = scratch_step(self._settings.max_num_seqs, [1])
-            await group.ask(trial, self._pace.allowance_s(trial))
+            await group.ask(trial, self.pace.allowance_s(trial, fleet.watchdog.clock()))
         except Fault:
             assert group
         return group
@@ -202,4 +265,5 @@ class Supervisor:
         self._active = self._standbys = None
         if left_behind := await self._fleet.close():
             log.error("%s: %s, and keeps its memory for as long as it lasts", self._name, left_behind.reason)
+        self._file_postponed()
         await self._clerk.close()

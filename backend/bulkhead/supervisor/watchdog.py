@@ -1,9 +1,11 @@
-"""Watches the boards, on a thread of its own. Work is stalled when nothing has advanced for too long."""
+"""Watches the boards and the engine's loop, on a thread of its own."""
 
 import asyncio
 import contextlib
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 
 from bulkhead.supervisor.faults import Fault
@@ -26,11 +28,43 @@ class Silence:
         return now - self._since
 
 
+def _state(group: Group) -> object:
+    """Part of a long answer is progress too."""
+    return group.pending[0].sequence if group.pending else None, group.received, group.progress()
+
+
+class HangDetector:
+    """Work is stalled when nothing has advanced for too long. Use it on the loop, which takes the answers."""
+
+    def __init__(self) -> None:
+        self._silences: dict[Group, Silence] = {}
+
+    def check(self, groups: list[Group], now: float) -> None:
+        self._silences = {group: self._silences.get(group) or Silence() for group in groups}
+        for group, silence in self._silences.items():
+            if group.pending and not group.fault:
+                oldest, state = group.pending[0], _state(group)
+                silent_s = silence.measure(state, now)
+                oldest.silent_s = max(oldest.silent_s, silent_s)
+                if silent_s >= oldest.allowance_s:
+                    # A timer runs after the loop has read its sockets, where the answer may lie by now.
+                    asyncio.get_running_loop().call_later(0, self._confirm, group, state, silent_s)
+
+    @staticmethod
+    def _confirm(group: Group, state: object, silent_s: float) -> None:
+        if _state(group) == state:
+            group.fail(Fault("hang", f"made no progress for {silent_s:.1f} s", silent_s=silent_s))
+
+
 class Watchdog:
-    def __init__(self, groups: Callable[[], list[Group]], on_tick: Callable[[], None]) -> None:
-        self._groups, self._on_tick = groups, on_tick
-        self._loop = asyncio.get_running_loop()
+    def __init__(
+        self, on_tick: Callable[[], None], stuck_s: float, on_stuck: Callable[[float, str], None]
+    ) -> None:
+        """`on_tick` runs on the loop. If it cannot for `stuck_s`, `on_stuck` gets that time and its stack."""
+        self._on_tick, self._stuck_s, self._on_stuck = on_tick, stuck_s, on_stuck
+        self._loop, self._loop_thread = asyncio.get_running_loop(), threading.get_ident()
         self._last_tick = (time.monotonic(), 0.0)
+        self.loop_is_stuck = False
         self._stopping = threading.Event()
         self._loop_ran = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="bulkhead-watchdog", daemon=True)
@@ -51,29 +85,26 @@ class Watchdog:
         self._thread.join(1)
 
     def _tick_on_loop(self) -> None:
+        self._last_tick = (time.monotonic(), self.clock())
         self._loop_ran.set()
-        self._on_tick()
+        if not self._stopping.is_set():
+            self._on_tick()
 
     def _watch(self) -> None:
-        silences: dict[Group, Silence] = {}
         # The error is that of a loop that has closed.
         with contextlib.suppress(RuntimeError):
             while not self._stopping.wait(_TICK_S):
                 self._loop_ran.clear()
                 self._loop.call_soon_threadsafe(self._tick_on_loop)
-                while not (self._loop_ran.wait(1) or self._stopping.is_set()):
-                    pass
-                self._last_tick = (time.monotonic(), self.clock())
-                silences = {group: silences.get(group) or Silence() for group in self._groups()}
-                for group, silence in silences.items():
-                    self._judge(group, silence)
+                self._await_loop()
 
-    def _judge(self, group: Group, silence: Silence) -> None:
-        try:
-            oldest = group.pending[0]
-        except IndexError:
-            return
-        silent_s = silence.measure((oldest.sequence, group.progress()), self._last_tick[1])
-        if silent_s >= oldest.allowance_s and not group.fault:
-            fault = Fault("hang", f"made no progress for {silent_s:.1f} s", silent_s=silent_s)
-            self._loop.call_soon_threadsafe(group.fail, fault)
+    def _await_loop(self) -> None:
+        # Seconds are counted, not timed, so that a pause of the whole server uses up only one.
+        waited_s = 0
+        while not (self._loop_ran.wait(1) or self._stopping.is_set()):
+            waited_s += 1
+            if waited_s >= self._stuck_s and not self.loop_is_stuck:
+                frame = sys._current_frames().get(self._loop_thread)
+                self._on_stuck(waited_s, "".join(traceback.format_stack(frame)))
+                self.loop_is_stuck = True
+        self.loop_is_stuck = False

@@ -3,11 +3,10 @@
 import socket
 
 from bulkhead.board import Progress
-from bulkhead.errors import Unavailable
 from bulkhead.messages import Place
 from bulkhead.supervisor.cluster import wire
 from bulkhead.supervisor.cluster.link import Link
-from bulkhead.supervisor.hosts import Condition, RankProcess, Testimony
+from bulkhead.supervisor.hosts import Condition, RankProcess, SpawnFailed, Testimony
 from bulkhead.supervisor.nursery import IMPORT_S
 
 _UNKNOWN = wire.State("exited", None, Progress())
@@ -33,7 +32,7 @@ class RemoteRank(RankProcess):
             self.channel = channel
             result = await self._link.ask(wire.Start(self._number, self._place, worker_cls), IMPORT_S)
             if isinstance(result, wire.Refused):
-                raise Unavailable(
+                raise SpawnFailed(
                     f"rank {self._place.rank} cannot be started{self.whereabouts}: {result.reason}"
                 )
             if isinstance(result, wire.Started):

@@ -1,0 +1,256 @@
+"""The real engine and supervisor on a virtual clock, with ranks that are a few lines on the same loop.
+
+An hour of faults then takes a moment, and a seed repeats a run exactly.
+"""
+
+import asyncio
+import selectors
+import socket
+from collections import deque
+from concurrent.futures import Executor, Future
+from contextlib import contextmanager
+from itertools import count, islice
+from unittest import mock
+
+from bulkhead import Engine, messages
+from bulkhead.board import Progress
+from bulkhead.engine import lanes, life
+from bulkhead.supervisor import fleet
+from bulkhead.supervisor.hosts import Hosts, RankProcess, SpawnFailed, Testimony
+
+VOCABULARY, LENGTH = 50_000, 256
+ORDINARY = range(1000, VOCABULARY)
+"""The tokens that ranks sample. Tests give the others their meanings."""
+STEP_S = 0.02
+
+
+class _Selector(selectors.DefaultSelector):
+    now, flowing = 0.0, False
+
+    def select(self, timeout=None):
+        if not self.flowing or timeout is None:
+            return super().select(0 if timeout == 0 else None)
+        if not (events := super().select(0)):
+            self.now += timeout
+        return events
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """While its time flows, it jumps to the next timer in place of a wait."""
+
+    def __init__(self):
+        self.clock = _Selector()
+        super().__init__(self.clock)
+
+    def time(self):
+        return self.clock.now
+
+
+class _Ticker:
+    """In place of the watchdog's thread. Its verdicts are the real ones."""
+
+    loop_is_stuck = False
+
+    def __init__(self, on_tick, stuck_s, on_stuck):
+        self._loop, self._on_tick = asyncio.get_running_loop(), on_tick
+        self.clock = self._loop.time
+        self._timer = self._loop.call_later(0.2, self._tick)
+
+    def _tick(self):
+        self._timer = self._loop.call_later(0.2, self._tick)
+        self._on_tick()
+
+    def stop(self):
+        self._timer.cancel()
+
+
+class _AtOnce(Executor):
+    def __init__(self, *arguments):
+        pass
+
+    def submit(self, work):
+        future = Future()
+        future.set_result(work())
+        return future
+
+
+class Rank(RankProcess):
+    host = "simulated"
+
+    def __init__(self, host, pid):
+        self.pid, self._host, self._loop = pid, host, asyncio.get_running_loop()
+        self.channel, self._line = socket.socketpair()
+        self._buffer, self._frames, self._timer = bytearray(), deque(), None
+        self._board, self._alive = Progress(), True
+        self._rules, self._last = {}, {}
+        self._loop.add_reader(self._line, self._read)
+
+    def _read(self):
+        try:
+            data = self._line.recv(1 << 16)
+        except ConnectionError:
+            data = b""
+        if not data:
+            return self._die()
+        self._buffer += data
+        idle = not self._frames
+        self._frames += map(messages.decode_command, messages.take_frames(self._buffer))
+        if idle and self._frames:
+            self._begin()
+
+    def _begin(self):
+        frame = self._frames[0]
+        self._board = self._board._replace(begun=frame.sequence)
+        if not isinstance(frame.command, messages.Step):
+            return self._answer(self._host.answer(frame.command))
+        parts, sampled = self._compute(frame.command)
+        real = frame.command.rows != [self._host.rows]
+        outcome = self._host.outcome(parts) if real else STEP_S
+        if outcome == "crash":
+            self._timer = self._loop.call_later(STEP_S, self._die)
+        elif outcome == "raise":
+            self._answer(messages.Failed("exception", "INTERNAL", "ArithmeticError", ""), go_on=False)
+        elif outcome != "hang":
+            self._timer = self._loop.call_later(outcome, self._answer, messages.Stepped(0, sampled))
+
+    def _compute(self, step):
+        self._rules |= {admit.row: admit.sampling for admit in step.admits}
+        given, parts, sampled = iter(step.tokens), [], []
+        for row, position, length, samples in zip(
+            step.rows, step.positions, step.counts, step.samples, strict=True
+        ):
+            tokens = [self._last[row] if t == messages.LAST_SAMPLED else t for t in islice(given, length)]
+            parts.append((tokens, self._rules.get(row)))
+            for at in range(length - samples, length):
+                self._last[row] = self._host.next_token(tokens[at], position + at)
+                sampled.append(self._last[row])
+        return parts, sampled
+
+    def _answer(self, answer, go_on=True):
+        frame = self._frames[0]
+        try:
+            self._line.sendall(messages.encode(messages.AnswerFrame(frame.epoch, frame.sequence, answer)))
+        except ConnectionError:
+            return self._die()
+        if go_on:
+            self._board = self._board._replace(answered=self._frames.popleft().sequence)
+            if self._frames:
+                self._begin()
+
+    def _die(self):
+        if self._alive:
+            self._alive = False
+            self._loop.remove_reader(self._line)
+            self._line.close()
+            if self._timer:
+                self._timer.cancel()
+
+    def progress(self):
+        return self._board
+
+    def condition(self):
+        return "running" if self._alive else "exited"
+
+    def ending(self):
+        return None if self._alive else "exited with status 1"
+
+    async def keep_memory(self):
+        pass
+
+    async def lend_memory(self):
+        pass
+
+    async def testify(self, timeout_s):
+        return Testimony(None, [])
+
+    async def kill(self, timeout_s):
+        self._die()
+        return True
+
+
+class Host(Hosts):
+    """Healthy, unless `outcome` is overridden."""
+
+    rows, step_tokens, blocks = 8, 32, 128
+    spawns_to_fail = 0
+    spawn_s = 0
+
+    def __init__(self):
+        self._pids = count(1)
+
+    def outcome(self, parts):
+        """For a step's (tokens, sampling) by sequence: its seconds, or `crash`, `hang` or `raise`."""
+        return STEP_S
+
+    def next_token(self, token, position):
+        return ORDINARY[hash((token, position)) % len(ORDINARY)]
+
+    def continuation(self, prompt, length):
+        tokens = list(prompt)
+        for _ in range(length):
+            tokens.append(self.next_token(tokens[-1], len(tokens) - 1))
+        return tokens[len(prompt) :]
+
+    def answer(self, command):
+        if isinstance(command, messages.Inspect):
+            facts = messages.ModelFacts(VOCABULARY, 1024, 32, LENGTH, {})
+            return messages.Inspected(facts, "cpu", self.step_tokens, "")
+        if isinstance(command, messages.Load):
+            return messages.Loaded(self.blocks, LENGTH, 1, 1, True, [(1, STEP_S), (32, STEP_S)], True)
+        return messages.Done()
+
+    async def start(self):
+        await asyncio.sleep(self.spawn_s)
+        if self.spawns_to_fail:
+            self.spawns_to_fail -= 1
+            raise SpawnFailed("rank 0 cannot be started: no memory")
+        return [Rank(self, next(self._pids))]
+
+    async def release_memory(self):
+        pass
+
+    async def close(self):
+        pass
+
+
+@contextmanager
+def _simulated(host, loop):
+    with (
+        mock.patch.object(life, "_hosts", lambda settings: host),
+        mock.patch.object(life.asyncio, "new_event_loop", lambda: loop),
+        mock.patch.object(fleet, "Watchdog", _Ticker),
+        mock.patch.object(lanes, "ThreadPoolExecutor", _AtOnce),
+    ):
+        yield
+
+
+def simulate(folder, host, story, **settings):
+    """Run `await story(engine)` on the engine's loop, until it ends or the model fails.
+
+    Gives the last statistics, and the failure if there was one.
+    """
+    (folder / "config.json").write_text("{}")
+    loop, ended = VirtualLoop(), Future()
+    settings = {"max_num_seqs": host.rows, "incident_dir": str(folder / "incidents"), **settings}
+
+    async def tell():
+        loop.clock.flowing = True
+        telling = asyncio.create_task(story(engine))
+        failing = asyncio.create_task(engine._life._ending.wait())
+        await asyncio.wait([telling, failing], return_when=asyncio.FIRST_COMPLETED)
+        loop.clock.flowing = False
+        if not failing.done():
+            ended.set_exception(error) if (error := telling.exception()) else ended.set_result(None)
+        telling.cancel()
+        failing.cancel()
+        await asyncio.gather(telling, failing, return_exceptions=True)
+
+    with (
+        _simulated(host, loop),
+        Engine(
+            folder, load_format="dummy", disable_log_stats=True, on_failure=ended.set_result, **settings
+        ) as engine,
+    ):
+        asyncio.run_coroutine_threadsafe(tell(), loop)
+        failure = ended.result(120)
+        return engine.stats(), failure
