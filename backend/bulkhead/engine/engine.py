@@ -56,7 +56,7 @@ class Engine:
         )
         self._close = weakref.finalize(self, life.close)
         try:
-            # The load is under way, so the look costs no time.
+            # Here it overlaps the load, which is under way.
             mismatches = find_mismatches()
             with explaining_failure():
                 life.ready.result()
@@ -125,10 +125,9 @@ class Engine:
     def _request(
         self, prompt: Prompt, params: SamplingParams, listener: Listener, request_id: str | None, stream: bool
     ) -> Request:
-        tokens, number = self._life.model.intake.measure(prompt), next(self._numbers)
-        # The caller may reuse its list.
-        prompt = list(prompt) if isinstance(prompt, list) else prompt
-        return Request(request_id or f"request-{number}", number, prompt, params, listener, stream, tokens)
+        packed, tokens = self._life.model.intake.pack(prompt)
+        number = next(self._numbers)
+        return Request(request_id or f"request-{number}", number, packed, params, listener, stream, tokens)
 
     def _enter(self, request: Request) -> str:
         life, name = self._life, request.params.lora_name
@@ -194,7 +193,7 @@ class Engine:
         self, prompt: Prompt, params: SamplingParams | None = None, *, request_id: str | None = None
     ) -> AsyncIterator[RequestOutput]:
         """Outputs as they come, merged if the reader is slow. Closing the iterator aborts the request."""
-        mailbox = Mailbox()
+        mailbox = Mailbox(self.abort)
         request_id = self.submit(prompt, params, mailbox.put, request_id=request_id)
         try:
             while True:
