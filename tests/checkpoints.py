@@ -92,13 +92,18 @@ def write_adapter(folder, base, seed, rank=4, target_modules="all-linear", **con
     model = reference_model(base)
     config = {"lora_alpha": 2 * rank, "fan_in_fan_out": model.config.model_type == "gpt2"} | config
     lora = peft.LoraConfig(r=rank, target_modules=target_modules, task_type="CAUSAL_LM", **config)
-    model = peft.get_peft_model(model, lora)
+    train_at_random(peft.get_peft_model(model, lora), folder, seed)
+    return Path(folder)
+
+
+def train_at_random(model, folder, seed):
+    """Fills the adapter of a PEFT model, saves it, and gives the model."""
     generator = torch.Generator().manual_seed(seed)
     for name, weight in model.named_parameters():
         if "lora_" in name:
             weight.data = 0.5 * torch.randn(weight.shape, generator=generator) / weight.shape[-1] ** 0.5
     model.save_pretrained(folder)
-    return Path(folder)
+    return model.eval()
 
 
 def reference_model(model, adapter=None):

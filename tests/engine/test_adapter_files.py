@@ -118,6 +118,17 @@ def test_an_adapter_that_cannot_be_used_is_refused_with_its_cause(tmp_path, dama
         read_adapter(tmp_path, FACTS, 8)
 
 
+@pytest.mark.parametrize(
+    "module", ["model.layers.2.self_attn.q_proj", "model.layers.0.mlp.experts.3.q_proj", "encoder.0.q_proj"]
+)
+def test_a_layer_that_the_model_lacks_is_not_listed_as_one_that_may_change(tmp_path, module):
+    save(tmp_path)
+    edit(lambda tensors: {f"{module}.lora_A.weight": tensors[A]})(tmp_path)
+    with pytest.raises(Unsupported, match=f"{module}.*2 layers.*trained on this model") as caught:
+        read_adapter(tmp_path, FACTS, 8)
+    assert "may change q_proj" not in str(caught.value)
+
+
 def test_a_url_is_refused_with_advice_and_not_quoted():
     with pytest.raises(Unsupported, match=r"is a URL \(s3://\.\.\.\).*copy or mount") as caught:
         read_adapter(locate("s3://bucket/x?signature=hush"), FACTS, 8)

@@ -37,14 +37,14 @@ def test_keys_of_vllm_repositories_are_honoured_or_get_one_log_line(caplog):
         "max_loras": 2,
     }
     honoured |= {"max_lora_rank": 8, "disable_log_stats": True, "disable_sliding_window": True}
-    honoured |= {"load_format": "dummy", "quantization": "awq", "max_logprobs": 5}
+    honoured |= {"max_cpu_loras": 8, "load_format": "dummy", "quantization": "awq", "max_logprobs": 5}
     honoured |= {"pipeline_parallel_size": 2, "distributed_executor_backend": "ray"}
     idle = {"disable_log_requests": "true", "trust_remote_code": True}
     idle |= {
         "enable_chunked_prefill": "false",
         "kv_cache_dtype": "auto",
     }
-    idle |= {"swap_space": 4, "served_model_name": ["x"], "max_cpu_loras": 8}
+    idle |= {"swap_space": 4, "served_model_name": ["x"]}
     with caplog.at_level(logging.INFO, "bulkhead"):
         assert parse_settings(honoured | idle) == Settings(**honoured)
     assert [line.split()[2] for line in caplog.messages] == list(idle)

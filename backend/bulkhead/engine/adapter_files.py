@@ -37,6 +37,12 @@ _HARMLESS = {
 # Other ways to start an adapter (PiSSA, OLoRA, LoftQ and more) also change the base model's weights.
 _IDLE_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 _HEADER_BYTES = 16 << 20
+# What Python's objects take for one module, beside its matrices.
+_MODULE_BYTES = 512
+# A model that also sees images wraps its text model, and transformers has changed how. An adapter may be
+# trained on either, or on the text model without its head, so only what follows these prefixes counts.
+_WRAPPER = re.compile(r"^(?:model\.)?(?:language_model\.)?(?:model\.|transformer\.)?")
+_VISION = re.compile(r"(?:base_model\.model\.)?(?:model\.)?(?:vision_tower|multi_modal_projector)(?:\.|$)")
 
 
 @dataclass(frozen=True)
@@ -44,9 +50,20 @@ class AdapterFile:
     digest: bytes
     """Of all that decides the adapter's effect, and not of its name or place."""
     _modules: list[AdapterModule]
+    vision_tensors: int = 0
+    """How many were passed over, since no image is served."""
 
     def modules(self) -> list[AdapterModule]:
         return self._modules
+
+    @property
+    def size(self) -> int:
+        return sum(len(module.a.data) + len(module.b.data) + _MODULE_BYTES for module in self._modules)
+
+
+def largest_size(facts: ModelFacts, max_rank: int) -> int:
+    """Of a float32 adapter that changes every layer."""
+    return sum(sum(shape) * max_rank * 4 + _MODULE_BYTES for shape in facts.adapter_targets.values())
 
 
 def read_adapter(folder: Path, facts: ModelFacts, max_rank: int) -> AdapterFile:
@@ -58,7 +75,8 @@ def read_adapter(folder: Path, facts: ModelFacts, max_rank: int) -> AdapterFile:
         rank = values.integer(1)("r", config.get("r", 8))
         if not config.get("rank_pattern"):
             _check_rank(rank, max_rank)
-        pairs = _read_pairs(folder, facts, max_rank)
+        pairs, vision_tensors = _read_pairs(folder, facts, max_rank)
+        targets = {_WRAPPER.sub("", target): target for target in facts.adapter_targets}
         ranks = _by_module(config, "rank_pattern", list(pairs), rank)
         alphas = _by_module(config, "alpha_pattern", list(pairs), config.get("lora_alpha", 8))
         stabilized = values.boolean("use_rslora", config.get("use_rslora") or False)
@@ -69,7 +87,9 @@ def read_adapter(folder: Path, facts: ModelFacts, max_rank: int) -> AdapterFile:
             scale = values.number(-1e9, 1e9)("lora_alpha", alphas[name]) / (
                 math.sqrt(rank) if stabilized else rank
             )
-            modules.append(_module(_target(name, facts), pair, rank, scale, facts))
+            if (target := targets.get(_WRAPPER.sub("", name))) is None:
+                raise _no_such_target(name, facts)
+            modules.append(_module(target, pair, rank, scale, facts))
         if len({module.name for module in modules}) < len(modules):
             raise InvalidArgument("it changes one layer under two names")
     except (InvalidArgument, NotFound, Unsupported) as error:
@@ -81,7 +101,7 @@ def read_adapter(folder: Path, facts: ModelFacts, max_rank: int) -> AdapterFile:
         )
         digest.update(module.a.data)
         digest.update(module.b.data)
-    return AdapterFile(digest.digest(), modules)
+    return AdapterFile(digest.digest(), modules, vision_tensors)
 
 
 def _check_options(config: dict[str, Any]) -> None:
@@ -89,6 +109,8 @@ def _check_options(config: dict[str, Any]) -> None:
     if config.get("peft_type", "LORA") != "LORA":
         raise Unsupported(f"peft_type is {values.show(config['peft_type'])}, and only LORA is supported")
     for key, value in config.items():
+        if key == "modules_to_save" and isinstance(value, list):
+            value = [name for name in value if not _VISION.match(str(name))]
         if value and key not in _HONOURED | _HARMLESS and value not in _IDLE_VALUES.get(key, ()):
             raise Unsupported(
                 f"the option {values.show(key)} is set to {values.show(value)}, which is not supported; "
@@ -101,19 +123,23 @@ def _check_rank(rank: int, max_rank: int) -> None:
         raise InvalidArgument(f"its rank is {rank:,} and max_lora_rank is {max_rank:,}; raise that setting")
 
 
-def _read_pairs(folder: Path, facts: ModelFacts, max_rank: int) -> dict[str, dict[str, AdapterTensor]]:
-    """The tensors A and B of each module."""
+def _read_pairs(
+    folder: Path, facts: ModelFacts, max_rank: int
+) -> tuple[dict[str, dict[str, AdapterTensor]], int]:
+    """The tensors A and B of each module, and how many others belong to a vision tower."""
     path = folder / "adapter_model.safetensors"
     if not os.path.exists(path) and os.path.exists(folder / "adapter_model.bin"):
         raise Unsupported("adapter_model.bin is a pickle, which is never read; save it as safetensors")
-    largest = sum(map(sum, facts.adapter_targets.values())) * max_rank * 4
-    data = read_bytes(path, largest + _HEADER_BYTES)
+    # A vision tower's part is smaller than the text model's.
+    limit = 2 * largest_size(facts, max_rank) + _HEADER_BYTES
     try:
-        tensors = safetensors.deserialize(data)
+        tensors = dict(safetensors.deserialize(read_bytes(path, limit)))
     except safetensors.SafetensorError as error:
         raise InvalidArgument(f"{path.name} is damaged ({values.show(str(error))}); copy it again") from None
     pairs: dict[str, dict[str, AdapterTensor]] = {}
-    for name, tensor in sorted(tensors, key=lambda entry: entry[0]):
+    for name in sorted(name for name in tensors if not _VISION.match(name)):
+        # Each is let go as soon as it is copied.
+        tensor = tensors.pop(name)
         if not (parts := _TENSOR_NAME.fullmatch(name)):
             raise Unsupported(f"the tensor {name[:200]!r} is not the lora_A or lora_B of a linear layer")
         if tensor["dtype"] not in _DTYPES or len(tensor["shape"]) != 2:
@@ -125,18 +151,22 @@ def _read_pairs(folder: Path, facts: ModelFacts, max_rank: int) -> dict[str, dic
         pairs.setdefault(parts[1], {})[parts[2]] = AdapterTensor(
             dtype, (rows, columns), bytes(tensor["data"])
         )
+    if tensors and not pairs:
+        raise Unsupported("it changes only the vision tower, and only text is served")
     if not pairs:
         raise InvalidArgument(f"{path.name} holds no tensors")
-    return pairs
+    return pairs, len(tensors)
 
 
-def _target(name: str, facts: ModelFacts) -> str:
-    # An adapter trained on the model without its head lacks the first part of each name.
-    for prefix in ("", "model.", "transformer."):
-        if prefix + name in facts.adapter_targets:
-            return prefix + name
-    kinds = sorted({target.rpartition(".")[2] for target in facts.adapter_targets})
-    raise Unsupported(f"it changes {name[:200]!r}; in this model's layers it may change {', '.join(kinds)}")
+def _no_such_target(name: str, facts: ModelFacts) -> Unsupported:
+    by_kind = {target.rpartition(".")[2]: target for target in facts.adapter_targets}
+    if last := by_kind.get(kind := name.rpartition(".")[2]):
+        return Unsupported(
+            f"it changes {name[:200]!r}, which is not a {kind} of attention or of a dense MLP in this "
+            f"model's {facts.layers:,} layers, as {last!r} is; check that it was trained on this model"
+        )
+    kinds = ", ".join(sorted(by_kind))
+    return Unsupported(f"it changes {name[:200]!r}; in this model's layers it may change {kinds}")
 
 
 def _module(

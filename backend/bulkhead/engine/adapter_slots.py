@@ -7,26 +7,25 @@ from bulkhead.engine.adapter_files import AdapterFile
 
 class AdapterSlots:
     def __init__(self, count: int) -> None:
-        self._adapters: list[AdapterFile | None] = [None] * count
+        self._digests: list[bytes | None] = [None] * count
+        # Only a slot in use keeps its weights, for new ranks. The cache counts no others.
+        self._in_use: dict[int, AdapterFile] = {}
         self._users = [0] * count
         self._unused = OrderedDict.fromkeys(range(count))
         self._unsent: set[int] = set()
 
-    def _holding(self, adapter: AdapterFile) -> int | None:
-        return next(
-            (i for i, held in enumerate(self._adapters) if held and held.digest == adapter.digest), None
-        )
-
     def has_room_for(self, adapter: AdapterFile) -> bool:
-        return bool(self._unused) or self._holding(adapter) is not None
+        return bool(self._unused) or adapter.digest in self._digests
 
     def take(self, adapter: AdapterFile) -> int:
-        slot = self._holding(adapter)
-        if slot is None:
+        if adapter.digest in self._digests:
+            slot = self._digests.index(adapter.digest)
+        else:
             slot = next(iter(self._unused))
-            self._adapters[slot] = adapter
+            self._digests[slot] = adapter.digest
             self._unsent.add(slot)
         self._unused.pop(slot, None)
+        self._in_use[slot] = adapter
         self._users[slot] += 1
         return slot
 
@@ -34,15 +33,19 @@ class AdapterSlots:
         self._users[slot] -= 1
         if not self._users[slot]:
             self._unused[slot] = None
+            del self._in_use[slot]
+            if slot in self._unsent:
+                self._unsent.remove(slot)
+                self._digests[slot] = None
 
     def take_loads(self) -> list[tuple[int, AdapterFile]]:
         """What must reach the ranks before the next step."""
-        loads = [(slot, adapter) for slot in sorted(self._unsent) if (adapter := self._adapters[slot])]
+        loads = [(slot, self._in_use[slot]) for slot in sorted(self._unsent)]
         self._unsent.clear()
         return loads
 
     def forget(self) -> None:
         """New ranks have empty slots."""
         for slot in self._unused:
-            self._adapters[slot] = None
-        self._unsent = set(range(len(self._adapters)))
+            self._digests[slot] = None
+        self._unsent = set(self._in_use)

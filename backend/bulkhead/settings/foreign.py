@@ -66,7 +66,7 @@ _IGNORED_BECAUSE = {
         response_role chat_template_content_format""",
     "Triton does the tracing": """otlp_traces_endpoint collect_detailed_traces show_hidden_metrics_for_version
         enable_layerwise_nvtx_tracing profiler_config""",
-    "it tunes a part of vLLM that Bulkhead does not have": """max_cpu_loras lora_dtype lora_extra_vocab_size
+    "it tunes a part of vLLM that Bulkhead does not have": """lora_dtype lora_extra_vocab_size
         fully_sharded_loras max_seq_len_to_capture max_context_len_to_capture compilation_config
         cuda_graph_sizes cudagraph_capture_sizes max_cudagraph_capture_size optimization_level
         num_scheduler_steps multi_step_stream_outputs scheduler_delay_factor async_scheduling stream_interval

@@ -158,6 +158,11 @@ HONOURED: dict[str, tuple[Reader, str]] = {
     "enable_lora": (boolean, "serve LoRA adapters"),
     "max_loras": (integer(1, 1024), "most adapters in one step"),
     "max_lora_rank": (integer(1, 1024), "highest rank that an adapter may have"),
+    "max_cpu_loras": (
+        integer(0),
+        "adapters of the highest rank that max_cpu_lora_bytes has room for by default",
+    ),
+    "max_cpu_lora_bytes": (_bytes, "most memory for adapters' weights; others are read again when needed"),
     "max_logprobs": (_max_logprobs, "most logprobs that a request may ask for at each position"),
     "max_queued_requests": (integer(1), "most requests that may wait; more are refused"),
     "max_queued_tokens": (_tokens, "most prompt tokens that may wait; more are refused"),

@@ -45,6 +45,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     enable_lora: bool = False
     max_loras: int = 4
     max_lora_rank: int = 16
+    max_cpu_loras: int | None = None
+    max_cpu_lora_bytes: int | None = None
 
     max_logprobs: int = 20
     max_queued_requests: int = 10_000
