@@ -8,6 +8,7 @@ from pathlib import Path
 from bulkhead import values
 from bulkhead.errors import Unsupported
 from bulkhead.models.config import Config
+from bulkhead.models.config_files import ConfigFiles
 from bulkhead.models.description import Description
 from bulkhead.models.families import gemma, gpt2, llama, mixtures, qwen
 from bulkhead.models.quantization import layouts, modelopt, schemes
@@ -67,19 +68,20 @@ _IRRELEVANT = re.compile(
 )
 
 
-def describe(folder: Path, settings: Settings) -> Description:
+def describe(folder: Path | ConfigFiles, settings: Settings) -> Description:
     """Reads no weights, so that what cannot be served is refused before they are fetched."""
-    whole = Config.load(folder / "config.json")
+    configs = folder if isinstance(folder, ConfigFiles) else ConfigFiles(folder)
+    whole = configs.load("config.json")
     family = _family(whole)
     config = whole.section(family.section) if family.section else whole
     for key, neutral in _NEUTRAL.items():
         config.only(key, *neutral)
     model = family.describe(config)
 
-    modelopt_notes = modelopt.check(whole, folder, dummy=settings.load_format == "dummy")
+    modelopt_notes = modelopt.check(whole, configs, dummy=settings.load_format == "dummy")
     if modelopt_notes:
         model = replace(model, names=replace(model.names, unused=f"{model.names.unused}|{layouts.UNUSED}"))
-    stored, notes = schemes.read_stored(whole, folder)
+    stored, notes = schemes.read_stored(whole, configs)
     notes += modelopt_notes
     if family.section:
         # transformers 5 goes by the top level and 4 by the section. Either may have stored a head.

@@ -1,18 +1,17 @@
 """`hf_quant_config.json`, where NVIDIA's ModelOpt says what `config.json` often does not."""
 
-from pathlib import Path
-
 from bulkhead.models.config import Config
+from bulkhead.models.config_files import ConfigFiles
 from bulkhead.models.quantization.schemes import METHODS, stored_section
 
 _FILE = "hf_quant_config.json"
 
 
-def check(whole: Config, folder: Path, dummy: bool) -> list[str]:
+def check(whole: Config, configs: ConfigFiles, dummy: bool) -> list[str]:
     """Refuse weights in ModelOpt's formats. Gives a line for the log if the file is not followed."""
-    if not (folder / _FILE).is_file():
+    if _FILE not in configs:
         return []
-    config = Config.load(folder / _FILE)
+    config = configs.load(_FILE)
     if "quantization" in config:
         config = config.section("quantization")
     algorithm = str(config.get("quant_algo", "")).upper()

@@ -1,12 +1,12 @@
 """What `quantization_config` and the `quantization` setting ask for."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from bulkhead import values
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.models.config import Config
+from bulkhead.models.config_files import ConfigFiles
 from bulkhead_kernels.operands import Encoding
 
 
@@ -141,15 +141,16 @@ def stored_section(whole: Config) -> str:
     return whole.spelling("quantization_config", "compression_config")
 
 
-def read_stored(whole: Config, folder: Path) -> tuple[Scheme | None, list[str]]:
+def read_stored(whole: Config, configs: ConfigFiles) -> tuple[Scheme | None, list[str]]:
     """The checkpoint's own scheme, and lines for the log."""
     key = stored_section(whole)
-    side = next((name for name in _SIDE_FILES if (folder / name).is_file()), None)
-    if key in whole:
-        config = whole.section(key)
-    elif side:
-        config = Config.load(folder / side)
-    else:
+    side = next((name for name in _SIDE_FILES if name in configs), None)
+    config = whole.section(key)
+    if side and "quant_method" not in config:
+        # Loaded even if only its name counts, since `configs` remembers only the files that it has loaded.
+        beside = configs.load(side)
+        config = config if key in whole else beside
+    elif key not in whole:
         return None, []
     scheme, activations = config.choice("quant_method", _READERS, side and _SIDE_FILES[side])(config)
     return scheme, [_WEIGHTS_ONLY] if activations else []
