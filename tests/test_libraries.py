@@ -72,7 +72,6 @@ except bulkhead.errors.Unsupported as error:
     assert "tokenizer.json" not in done.stdout
 
 
-@pytest.mark.parametrize("programs", [OTHER_API], ids=["methods are gone"], indirect=True)
 def test_load_under_triton_names_the_library(programs, tiny_llama):
     flags = (*FREE_PORTS, "--no-standby", "--threads=1")
     done = run_bulkhead("serve", tiny_llama, *flags, command=[programs / "bulkhead"])
