@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from bulkhead import RequestOutput, SampleOutput
+from bulkhead import RequestOutput, SampleOutput, limits
 from bulkhead.errors import Cancelled, Unavailable
-from bulkhead.server.outbox import QUESTIONS_PER_SWEEP, SWEEP_S, Outbox, Stream
+from bulkhead.server.outbox import LARGE_BYTES, QUESTIONS_PER_SWEEP, SWEEP_S, Outbox, Stream
 from tests.servers import wait_until
 
 
@@ -47,12 +47,15 @@ def outbox():
     outbox.close(0)
 
 
-def hold(outbox):
-    """Keep the thread inside a send until the event is set."""
+LARGE = "x" * (LARGE_BYTES + 1)
+
+
+def hold(outbox, text="x"):
+    """Keep a thread inside a send until the event is set."""
     entered, release = threading.Event(), threading.Event()
     line = Recorder(outbox)
     line.send = lambda output: (entered.set(), release.wait(60))
-    line.post("x", finished=True)
+    line.post(text, finished=True)
     assert entered.wait(60)
     return release
 
@@ -95,6 +98,72 @@ def test_first_response_waits_for_text_unless_the_client_reads_tokens(outbox, wa
     line.post("é", finished=True)
     assert outbox.flush(60)
     assert line.sent == expected
+
+
+def test_small_outputs_pass_large_ones_and_each_stream_keeps_its_order(outbox):
+    release = hold(outbox, LARGE)
+    large, small = Recorder(outbox), Recorder(outbox)
+    large.post(LARGE)
+    small.post("a", finished=True)
+    wait_until(lambda: small.sent)
+    large.post("b")
+    outbox.post(large.stream, Unavailable("gone"))
+    assert not large.sent
+    release.set()
+    assert outbox.flush(60)
+    assert large.sent == [(LARGE + "b", 2), "UNAVAILABLE"]
+
+
+def test_what_comes_during_a_large_send_follows_it(outbox):
+    line = Recorder(outbox)
+
+    def send(output):
+        Recorder.send(line, output)
+        line.post("last", finished=True)
+
+    line.send = send
+    line.post(LARGE)
+    assert outbox.flush(60)
+    assert line.sent == [(LARGE, 1), ("last", 1)]
+
+
+def test_a_large_output_is_not_encoded_for_a_client_that_has_gone(outbox):
+    line = Recorder(outbox)
+    line.gone = True
+    line.post(LARGE, finished=True)
+    assert outbox.flush(60)
+    assert line.sent == ["CANCELLED"]
+
+
+def test_a_stream_that_piles_up_past_the_limit_is_ended(outbox, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ANSWER_BYTES", 3 * LARGE_BYTES)
+    release = hold(outbox, LARGE)
+    line, aborted = Recorder(outbox), threading.Event()
+    line.abort = aborted.set
+    for _ in range(3):
+        line.post(LARGE)
+    assert aborted.wait(60)
+    release.set()
+    assert outbox.flush(60)
+    assert line.sent == ["UNAVAILABLE"]
+
+
+def test_the_largest_gives_way_when_too_much_waits_in_all(outbox, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_HELD_ANSWER_BYTES", 4 * LARGE_BYTES)
+    release = hold(outbox, LARGE)
+    lines = [Recorder(outbox) for _ in range(3)]
+    for line, times in zip(lines, (1, 2, 1), strict=True):
+        line.post(LARGE * times, finished=True)
+    release.set()
+    assert outbox.flush(60)
+    assert [line.sent for line in lines] == [[(LARGE, 1)], ["UNAVAILABLE"], [(LARGE, 1)]]
+
+
+def test_prompts_that_are_kept_for_an_echo_count_too(outbox, monkeypatch):
+    monkeypatch.setattr(Recorder, "held_bytes", limits.MAX_HELD_ANSWER_BYTES // 2)
+    lines = [Recorder(outbox) for _ in range(3)]
+    wait_until(lambda: lines[2].sent)
+    assert [line.sent for line in lines] == [[], [], ["UNAVAILABLE"]]
 
 
 def test_failed_send_ends_that_stream_alone(outbox):

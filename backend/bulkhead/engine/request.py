@@ -15,6 +15,7 @@ from bulkhead.engine.adapter_files import AdapterFile
 from bulkhead.engine.constraints import Constraint
 from bulkhead.engine.forked_tokens import ForkedTokens, Tokens
 from bulkhead.engine.intake import Prepared
+from bulkhead.engine.packed_prompts import PackedPrompt
 from bulkhead.engine.sampling import pack_sampling
 from bulkhead.engine.sequence import Sequence
 from bulkhead.engine.stats import RequestRecord
@@ -47,7 +48,7 @@ class Sample:
 class Request:
     id: str
     number: int
-    prompt: Prompt
+    prompt: Prompt | PackedPrompt
     params: SamplingParams
     listener: Listener
     stream: bool

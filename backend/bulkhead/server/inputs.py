@@ -111,7 +111,9 @@ def _read_prompt(arrays: dict[str, Any]) -> Prompt:
         raise InvalidArgument(
             f"prompt_token_ids is over the limit of {limits.MAX_PROMPT_TOKEN_IDS:,} tokens; shorten it"
         )
-    return list(ids.ravel().tolist())
+    # The engine copies the array as it is, where a list would take an object for each id.
+    flat: Prompt = ids.ravel()
+    return flat
 
 
 def _read_text(data: bytes) -> str:
