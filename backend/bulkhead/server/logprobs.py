@@ -1,5 +1,6 @@
 """Logprobs as the JSON of the outputs `logprobs` and `prompt_logprobs`."""
 
+import io
 import time
 from itertools import islice
 
@@ -20,7 +21,8 @@ class _Entry(Struct, omit_defaults=True, gc=False):
 
 def encode_logprobs(logprobs: FlatLogprobs, with_bytes: bool) -> bytes:
     """`with_bytes` adds the bytes of each token whose text has U+FFFD in their place."""
-    parts = [b"null"] * logprobs.of_prompt
+    text = io.BytesIO()
+    text.write(b"[null" if logprobs.of_prompt else b"[")
     positions, size = logprobs.positions(_Entry), max(1, _ENTRIES_AT_A_TIME // (logprobs.top + 1))
     while some := list(islice(positions, size)):
         if with_bytes and logprobs.vocabulary:
@@ -28,8 +30,9 @@ def encode_logprobs(logprobs: FlatLogprobs, with_bytes: bool) -> bytes:
                 for token, entry in position.items():
                     if "\ufffd" in (entry.decoded_token or ""):
                         entry.bytes = tuple(logprobs.vocabulary.piece(token))
-        parts.append(encode(some)[1:-1])
+        text.write(b"," * (text.tell() > 1) + encode(some)[1:-1])
         if len(some) == size:
             # Otherwise the engine's loop waits 5 ms for the GIL after each of its system calls.
             time.sleep(0)
-    return b"[%b]" % b",".join(parts)
+    text.write(b"]")
+    return text.getvalue()
