@@ -56,22 +56,27 @@ class Request:
             data = text.encode(errors="surrogatepass")
             add(name, "BYTES", 1, struct.pack("<I", len(data)) + data)
 
+        def add_json(name: str, value: object) -> None:
+            # Escapes and blanks would count towards the model's limit. Only a lone surrogate needs one.
+            text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+            add_text(name, text.encode(errors="backslashreplace").decode())
+
         prompt = self.prompt
         if self.embed:
             dimensions = self.sampling.get("dimensions")
             pooling = {} if dimensions is None else {"dimensions": [dimensions]}
-            add_text("embedding_request", json.dumps({"input": prompt, "pooling_params": pooling}))
+            add_json("embedding_request", {"input": prompt, "pooling_params": pooling})
         elif isinstance(prompt, str):
             add_text("text_input", prompt)
         elif isinstance(prompt, Chat):
-            add_text("messages", json.dumps(vars(prompt)))
+            add_json("messages", vars(prompt))
         else:
             try:
                 add("prompt_token_ids", "INT32", len(prompt), struct.pack(f"<{len(prompt)}i", *prompt))
             except struct.error:
                 raise InvalidArgument("the prompt's token ids must be 32-bit integers") from None
         if not self.embed:
-            add_text("sampling_parameters", json.dumps(dict(self.sampling)))
+            add_json("sampling_parameters", dict(self.sampling))
             add("stream", "BOOL", 1, bytes([self.stream]))
             add("exclude_input_in_output", "BOOL", 1, b"\1")
         for output in {*_COUNTS, *self.returns}:
