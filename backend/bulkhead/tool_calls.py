@@ -7,6 +7,8 @@ from bulkhead.errors import InvalidArgument
 from bulkhead.limits import parse_json
 
 HERMES_OPENER, HERMES_CLOSER, LLAMA3_OPENER = "<tool_call>", "</tool_call>", "<|python_tag|>"
+SOURCE_KEY = "x-bulkhead-source"
+"""In a schema from the gateway: whose it is, in the words of the gateway's client."""
 
 
 def special_markers(added: Mapping[int, str], special_ids: Collection[int]) -> dict[str, int]:
