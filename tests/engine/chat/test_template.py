@@ -104,6 +104,7 @@ def test_bad_messages_are_refused_with_their_cause(render, tmp_path):
         (([{"role": "robot", "content": "a"}],), "refuses these messages: No robots"),
         ((HELLO, None, {"messages": []}), "cannot set messages"),
         ((HELLO * (limits.MAX_MESSAGES + 1),), "limit"),
+        ((conversation('{"a": [' + "[]," * 60_000 + "1]}") * 2,), "the chat has more than"),
         ((HELLO, ["tool"]), "tools must be"),
     ]:
         with pytest.raises(BulkheadError, match=cause):

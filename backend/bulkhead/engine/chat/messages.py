@@ -32,6 +32,8 @@ def serialize(chat: Chat) -> str:
         raise InvalidArgument(f"chat_template_kwargs cannot set {name}; remove it")
     limits.check_nesting([*chat.messages, *(tools or ()), variables], "the chat")
     messages = [_message(f"messages[{at}]", message) for at, message in enumerate(chat.messages)]
+    # Again, now that the arguments of calls are no longer text.
+    limits.check_nesting(messages, "the chat")
     try:
         text = json.dumps({**variables, "messages": messages, "tools": tools or None}, ensure_ascii=False)
     except (TypeError, ValueError) as error:
