@@ -4,20 +4,23 @@ import shutil
 import warnings
 
 import pytest
+import tokenizers
 
 from bulkhead.launch import write_model
-from tests.checkpoints import write_adapter, write_checkpoint
-from tests.gateway.rig import ADMIN_KEY, API_KEY, LEAN, Rig
+from tests.checkpoints import CHAT_TEMPLATE, write_adapter, write_checkpoint
+from tests.gateway.rig import ADMIN_KEY, API_KEY, LEAN, MARKERS, Rig
 from tests.servers import Serve, write_foreign_model
 
 # These show tools, calls and results to the model as the two families' own templates do.
 HERMES = """{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}
-{% for message in messages %}<|start|>{{ message.role }}
-{{ message.content }}{% for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>
+{% for message in messages %}<|start|>{{ message.role + " " + message.content }}
+{% for call in message.tool_calls %}<tool_call>{{ call.function.name }}
+{% for key, value in call.function.arguments.items() %}{{ key }}={{ value }}{% endfor %}</tool_call>
 {% endfor %}<|end|>{% endfor %}<|start|>assistant
 """
 LLAMA3 = """{% if tools %}ipython {"name": ..., "parameters": ...} {{ tools | tojson }}{% endif %}
 {% for message in messages %}<|start|>{{ message.role }} {{ message.content }}<|end|>{% endfor %}<|start|>
+{% if enable_thinking is false %}Be quick.{% endif %}
 """
 
 
@@ -29,8 +32,11 @@ def _older_routes_are_meant():
 
 @pytest.fixture(scope="package")
 def checkpoint(tmp_path_factory):
-    """Its chat template knows of no tools, and a request to it can run for minutes."""
-    return write_checkpoint(tmp_path_factory.mktemp("gateway"), max_position_embeddings=65_536)
+    """Its chat template reads tools only as a key of a message, and a request to it can run for minutes."""
+    folder = write_checkpoint(tmp_path_factory.mktemp("gateway"), max_position_embeddings=65_536)
+    template = CHAT_TEMPLATE.replace("<|end|>", "{{ message.tools }}<|end|>")
+    (folder / "chat_template.jinja").write_text(template)
+    return folder
 
 
 @pytest.fixture(scope="package")
@@ -44,6 +50,9 @@ def rig(tmp_path_factory, checkpoint, adapter):
     root = tmp_path_factory.mktemp("gateway-site")
     for name, template in (("hermes", HERMES), ("llama", LLAMA3)):
         (shutil.copytree(checkpoint, root / name) / "chat_template.jinja").write_text(template)
+        tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
+        tokenizer.add_special_tokens(list(MARKERS))
+        tokenizer.save(str(root / name / "tokenizer.json"))
     models = {
         "llm": {"model": checkpoint, "enable_lora": True, "num_kv_blocks": 8192},
         "hermes": {"model": root / "hermes", "num_kv_blocks": 4200},

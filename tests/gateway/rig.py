@@ -17,6 +17,8 @@ API_KEY, ADMIN_KEY = "sk-open-sesame", "admin-sesame"
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"temperature": 0, "extra_body": {"ignore_eos": True}}
 ENDLESS = {"max_tokens": 60_000, **GREEDY}
+MARKERS = {"<tool_call>": 259, "</tool_call>": 260, "<|python_tag|>": 261}
+"""Special tokens of the models `hermes` and `llama`."""
 LEAN = {"dtype": "float32", "standby": False, "threads": 1, "hang_timeout_s": 300}
 
 

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from bulkhead.client import Request
-from tests.gateway.rig import GREEDY, HELLO, health, raw_request
+from tests.gateway.rig import GREEDY, HELLO, MARKERS, health, raw_request
 from tests.servers import wait_until
 
 ALL_READY = {"hermes": "ready", "llama": "ready", "llm": "ready"}
@@ -25,6 +25,27 @@ def test_dropped_connection_cancels_the_work(rig, stream, prompts):
     with raw_request(rig.address, json.dumps(body | {"stream": stream}).encode()):
         wait_until(lambda: rig.open_requests() == prompts)
     wait_until(lambda: cancelled() == before + prompts and not rig.open_requests(), 20)
+
+
+def test_strict_call_after_a_special_marker_goes_on_through_a_recovery(rig, client):
+    marks = {"type": "array", "items": {"type": "boolean"}, "minItems": 60, "maxItems": 60}
+    schema = {
+        "properties": {"id": {"type": "string", "format": "uuid4"}, "marks": marks},
+        "required": ["id", "marks"],
+    }
+    ask = {"model": "hermes", "messages": HELLO, "seed": 1, "parallel_tool_calls": False}
+    ask["tools"] = [{"type": "function", "function": {"name": "grade", "parameters": schema, "strict": True}}]
+    ask["logit_bias"] = dict.fromkeys(MARKERS.values(), 100)
+    rank = rig.rank("hermes")
+    with client.chat.completions.create(**ask, stream=True) as stream:
+        chunks = [next(stream)]
+        os.kill(rank, signal.SIGKILL)
+        chunks += stream
+    calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    arguments = "".join(call.function.arguments for call in calls)
+    assert len(json.loads(arguments)["marks"]) == 60 and chunks[-1].choices[0].finish_reason == "tool_calls"
+    (undisturbed,) = client.chat.completions.create(**ask).choices[0].message.tool_calls
+    assert arguments == undisturbed.function.arguments and rig.rank("hermes") != rank
 
 
 def test_killed_rank_changes_no_streams_text_and_health_stays_good(rig, client):

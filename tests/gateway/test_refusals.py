@@ -33,6 +33,12 @@ WRONG = [
     ("chat/completions", {"top_logprobs": 2}, "needs logprobs"),
     ("chat/completions", {"max_completion_tokens": 2}, "differ"),
     ("chat/completions", {"reasoning_effort": "high"}, "not supported"),
+    ("chat/completions", {"add_generation_prompt": False}, "remove it, or set it to true"),
+    ("chat/completions", {"add_special_tokens": True}, "remove it, or set it to false"),
+    ("chat/completions", {"cache_salt": "secret"}, "cache_salt is not supported"),
+    ("chat/completions", {"echo": True}, "echo is not supported"),
+    ("chat/completions", {"tools": [{"function": {"name": "f", "type": "custom"}}]}, "only function"),
+    ("completions", {"length_penalty": 2}, "length_penalty is not supported"),
     ("chat/completions", {"modalities": ["text", "audio"]}, "not supported"),
     ("chat/completions", {"response_format": {"type": "json_schema"}}, "json_schema must be"),
     ("chat/completions", {"tool_choice": "required"}, "there are no tools"),
@@ -59,6 +65,71 @@ def test_wrong_request_is_400_in_openais_shape(rig, route, change, words, stream
 def test_keys_that_change_no_result_and_nulls_are_accepted(rig):
     idle = {"user": "ann", "store": False, "metadata": {}, "audio": None, "tools": [], "stop": "", "n": None}
     assert rig.post("/v1/chat/completions", ROUTES["chat/completions"] | idle)[0] == 200
+
+
+VLLM_DEFAULTS = {
+    "use_beam_search": False,
+    "length_penalty": 1.0,
+    "early_stopping": False,
+    "best_of": 1,
+    "stop": [],
+    "stop_token_ids": [],
+    "bad_words": [],
+    "include_stop_str_in_output": False,
+    "min_tokens": 0,
+    "top_k": -1,
+    "skip_special_tokens": True,
+    "echo": False,
+    "priority": 0,
+    "request_id": "a1",
+    "return_token_ids": False,
+    "return_token_offsets": False,
+    "routed_experts_prompt_start": 0,
+    "guided_decoding_backend": "outlines",
+    "vllm_xargs": {},
+}
+DEFAULTS = {
+    "completions": VLLM_DEFAULTS | {"add_special_tokens": True},
+    "chat/completions": VLLM_DEFAULTS
+    | {"add_generation_prompt": True, "continue_final_message": False, "add_special_tokens": False}
+    | {"include_reasoning": True, "reasoning_effort": "none", "return_mm_kwargs": True, "documents": []}
+    | {"function_call": "auto", "prompt_cache_options": {"mode": "implicit"}, "tool_choice": "none"}
+    | {
+        "tools": [{"type": "function", "function": {"type": "function", "name": "f"}, "defer_loading": False}]
+    },
+    "embeddings": {"add_special_tokens": True, "priority": 0, "request_id": "a1", "embed_dtype": "float32"},
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_defaults_that_are_spelled_out_change_nothing(rig, route):
+    plain = ROUTES[route] | ({} if route == "embeddings" else {"seed": 1, "max_tokens": 8})
+    (_, expected), (status, answer) = (
+        rig.post(f"/v1/{route}", plain | more) for more in ({}, DEFAULTS[route])
+    )
+    assert status == 200, answer
+    assert all(answer.get(key) == expected.get(key) for key in ("choices", "data", "usage"))
+
+
+def test_no_key_of_the_official_client_is_unknown(rig):
+    for route, keys in [
+        ("completions", openai.types.completion_create_params.CompletionCreateParamsBase),
+        ("chat/completions", openai.types.chat.completion_create_params.CompletionCreateParamsBase),
+        ("embeddings", openai.types.EmbeddingCreateParams),
+    ]:
+        for key in keys.__annotations__:
+            _, answer = rig.post(f"/v1/{route}", ROUTES[route] | {key: 0.5})
+            assert answer.get("error", {}).get("code") != "unknown_parameter", key
+
+
+def test_no_reasoning_effort_turns_a_templates_thinking_off(client):
+    def prompt_tokens(**ask):
+        return client.chat.completions.create(
+            model="llama", messages=HELLO, max_tokens=1, **ask
+        ).usage.prompt_tokens
+
+    off = prompt_tokens(extra_body={"chat_template_kwargs": {"enable_thinking": False}})
+    assert prompt_tokens(reasoning_effort="none") == off != prompt_tokens()
 
 
 def test_no_odd_value_fails_inside_the_gateway(rig):

@@ -13,7 +13,8 @@ from bulkhead.errors import Unavailable
 from bulkhead.gateway import chat, completions, embeddings
 from bulkhead.gateway.catalog import Catalog, Description, Target
 from bulkhead.gateway.door import Visit
-from bulkhead.gateway.fields import Body, read_body
+from bulkhead.gateway.fields import Body, Idle, read_body
+from bulkhead.gateway.offload import offload
 from bulkhead.gateway.refusals import Refusal
 from bulkhead.gateway.replies import json_response
 from bulkhead.values import show
@@ -30,12 +31,13 @@ def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
     app = _App(openapi_url=None, redirect_slashes=False)
     started = int(time.time())
 
-    async def read(request: Request, keys: Collection[str]) -> tuple[Target, Body]:
+    async def read(request: Request, keys: Collection[str], idle: Idle) -> tuple[Target, Body, int]:
         visit: Visit = request.scope["visit"]
-        body = read_body(bytes(visit.body), keys)
+        size = len(visit.body)
+        body = await offload(size, lambda: read_body(bytes(visit.body), keys, idle))
         target = await catalog.find(body["model"])
         visit.model = target.model
-        return target, body
+        return target, body, size
 
     def entry(target: Target, description: Description) -> Body:
         return {
@@ -49,15 +51,15 @@ def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
 
     @app.post("/v1/completions")
     async def post_completion(request: Request) -> Response:
-        return await completions.complete(client, *await read(request, completions.KEYS))
+        return await completions.complete(client, *await read(request, completions.KEYS, completions.IDLE))
 
     @app.post("/v1/chat/completions")
     async def post_chat(request: Request) -> Response:
-        return await chat.chat(client, catalog, *await read(request, chat.KEYS))
+        return await chat.chat(client, catalog, *await read(request, chat.KEYS, chat.IDLE))
 
     @app.post("/v1/embeddings")
     async def post_embeddings(request: Request) -> Response:
-        return await embeddings.embed(client, *await read(request, embeddings.KEYS))
+        return await embeddings.embed(client, *await read(request, embeddings.KEYS, embeddings.IDLE))
 
     @app.get("/v1/models")
     async def get_models() -> Response:

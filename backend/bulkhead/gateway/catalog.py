@@ -35,6 +35,7 @@ class Description(msgspec.Struct):
     adapters: list[str] = []
     tool_format: str | None = None
     reason: str = ""
+    special_markers: dict[str, int] = {}
 
     @property
     def serves(self) -> bool:

@@ -6,8 +6,9 @@ from bulkhead import limits, values
 from bulkhead.client import AsyncClient, Chunk, Request, Sample
 from bulkhead.errors import InvalidArgument
 from bulkhead.gateway import fields, logprobs
-from bulkhead.gateway.catalog import Catalog, Target
+from bulkhead.gateway.catalog import Catalog, Description, Target
 from bulkhead.gateway.fields import Body
+from bulkhead.gateway.offload import encode_request, offload
 from bulkhead.gateway.replies import Job, reply
 from bulkhead.gateway.tools import briefing, grammar
 from bulkhead.gateway.tools.offer import read_offer
@@ -17,12 +18,22 @@ from bulkhead.prompts import Chat
 
 KEYS = {*fields.GENERATION_KEYS, "messages", "max_completion_tokens", "logprobs", "top_logprobs"}
 KEYS |= {"tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"}
+IDLE: fields.Idle = {"add_special_tokens": (False,)}
 
 _role = values.one_of("system", "user", "assistant", "tool", developer="system", ipython="tool")
 
 
-async def chat(client: AsyncClient, catalog: Catalog, target: Target, body: Body) -> Response:
-    messages = _read_messages(body.get("messages"))
+async def chat(client: AsyncClient, catalog: Catalog, target: Target, body: Body, size: int) -> Response:
+    """`size` is that of the body, in bytes."""
+    messages = await offload(size, _read_messages, body.get("messages"))
+    model = None
+    if body.get("tools") or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+        model = await catalog.describe_serving(target.model)
+    return await reply(client, await offload(size, _job, target, body, messages, model), body)
+
+
+def _job(target: Target, body: Body, messages: list[Body], model: Description | None) -> Job:
+    """`model` is None if the chat has nothing to do with tools."""
     sampling = fields.read_sampling(body, target)
     sampling["max_tokens"] = _read_max_tokens(body)
     top = _read_top(body)
@@ -30,39 +41,41 @@ async def chat(client: AsyncClient, catalog: Catalog, target: Target, body: Body
         sampling["logprobs"] = top
     schema, offer = fields.read_answer_schema(body), read_offer(body)
 
-    tools, style = body.get("tools") or None, None
-    if tools or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
-        tool_format = (await catalog.describe_serving(target.model)).tool_format
-        if tool_format is None:
+    tools, style, source = body.get("tools") or None, None, None
+    if model:
+        if model.tool_format is None:
             messages, tools = briefing.spell_out(messages, tools if offer else None), None
         if offer:
-            style = style_for(tool_format, offer.required)
-    if offer and style:
-        if source := grammar.for_calls(offer, style, schema):
-            fields.constrain(sampling, {"grammar": source}, "this use of tools")
-        elif style.tagged:
-            # Some tokenizers count the tags among their special tokens.
-            sampling.setdefault("skip_special_tokens", False)
-    elif schema is not None:
-        fields.constrain(sampling, {"json": schema}, "response_format")
+            style = style_for(model.tool_format, offer.required)
+            if rules := grammar.for_calls(offer, style, schema, model.special_markers):
+                keys = "tools" if schema is None else "tools with response_format"
+                source = fields.constrain(sampling, {"grammar": rules}, keys)
+            if style.tagged and model.special_markers.keys() & {style.opener, style.closer}:
+                sampling["skip_special_tokens"] = False
+    if style is None and schema is not None:
+        source = fields.constrain(sampling, {"json": schema}, "response_format")
+    stops = bool(sampling.get("stop") or sampling.get("stop_token_ids"))
 
     async def choices(_: int, first: Chunk) -> list[_Choice]:
         return [
-            _Choice(index, top, CallReader(style, offer.functions) if offer and style else None)
+            _Choice(index, top, CallReader(style, offer.functions) if offer and style else None, stops)
             for index in range(len(first.samples))
         ]
 
     stream = fields.flag(body, "stream")
-    chat = Chat(messages, tools, body.get("chat_template_kwargs"))
-    request = Request(chat, sampling, stream, ["logprobs"] * (top is not None), target.model)
+    chat = Chat(messages, tools, _read_variables(body))
+    scored = top is not None
+    request = Request(chat, sampling, stream, ["logprobs"] * scored, target.model, logprob_bytes=scored)
     kind = "chat.completion.chunk" if stream else "chat.completion"
-    return await reply(client, Job(target.id, "chatcmpl", kind, [request], choices), body)
+    return Job(target.id, "chatcmpl", kind, [encode_request(request)], choices, source)
 
 
 def _read_messages(value: object) -> list[Body]:
     """The model checks their contents."""
     if not isinstance(value, list) or not value:
         raise values.wrong("messages", 'a list such as [{"role": "user", "content": "Hello"}]', value)
+    if len(value) > limits.MAX_MESSAGES:
+        raise InvalidArgument(f"there are {len(value):,} messages; the limit is {limits.MAX_MESSAGES:,}")
     messages = []
     for at, raw in enumerate(value):
         if not isinstance(raw, dict):
@@ -73,6 +86,14 @@ def _read_messages(value: object) -> list[Body]:
             message.pop("tool_calls", None)
         messages.append(message)
     return messages
+
+
+def _read_variables(body: Body) -> Body | None:
+    variables = body.get("chat_template_kwargs")
+    if not isinstance(variables, dict | None):
+        raise values.wrong("chat_template_kwargs", "an object", variables)
+    # Its one supported value is "none". A model that thinks by default has to be told, as vLLM tells it.
+    return {"enable_thinking": False} | (variables or {}) if "reasoning_effort" in body else variables
 
 
 def _read_max_tokens(body: Body) -> int | None:
@@ -93,14 +114,15 @@ def _read_top(body: Body) -> int | None:
 
 
 class _Choice:
-    def __init__(self, index: int, top: int | None, reader: CallReader | None) -> None:
-        self._index, self._top, self._reader = index, top, reader
+    def __init__(self, index: int, top: int | None, reader: CallReader | None, stops: bool) -> None:
+        """`stops`: the request has stop strings or tokens, which may end the text anywhere."""
+        self._index, self._top, self._reader, self._stops = index, top, reader, stops
         self._begun = False
 
     def whole(self, sample: Sample) -> Body:
         message: Body = {"role": "assistant", "content": sample.text, "refusal": None}
         if self._reader:
-            content, calls = self._reader.read(sample.text, last=True)
+            content, calls = self._reader.read(sample.text, True, self._cut(sample))
             message["content"] = content
             if calls:
                 calls = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
@@ -110,7 +132,7 @@ class _Choice:
     def delta(self, sample: Sample) -> Body | None:
         content, delta = sample.text, dict[str, object]()
         if self._reader:
-            content, calls = self._reader.read(content, last=sample.finish_reason is not None)
+            content, calls = self._reader.read(content, bool(sample.finish_reason), self._cut(sample))
             if calls:
                 delta["tool_calls"] = calls
         if content:
@@ -122,6 +144,9 @@ class _Choice:
             self._begun = True
             delta = {"role": "assistant", "content": None if "tool_calls" in delta else ""} | delta
         return self._around("delta", delta, sample)
+
+    def _cut(self, sample: Sample) -> bool:
+        return self._stops or sample.finish_reason == "length"
 
     def _around(self, key: str, content: Body, sample: Sample) -> Body:
         reason = sample.finish_reason

@@ -12,21 +12,27 @@ from bulkhead.errors import InvalidArgument
 from bulkhead.gateway import fields, logprobs
 from bulkhead.gateway.catalog import Target
 from bulkhead.gateway.fields import Body
-from bulkhead.gateway.replies import Job, reply
+from bulkhead.gateway.offload import encode_request, offload
+from bulkhead.gateway.refusals import naming_entry
+from bulkhead.gateway.replies import Job, check_size, reply
 
 KEYS = {*fields.GENERATION_KEYS, "prompt", "echo", "logprobs"}
+IDLE: fields.Idle = {"add_special_tokens": (True,)}
 MAX_PROMPTS = 256
 _MAX_COPIED_BYTES = 8 << 20
 _LONGEST_FIRST_TOKEN = 256
 
 
-async def complete(client: AsyncClient, target: Target, body: Body) -> Response:
-    prompts = fields.read_prompts("prompt", body.get("prompt"), MAX_PROMPTS)
+async def complete(client: AsyncClient, target: Target, body: Body, size: int) -> Response:
+    """`size` is that of the body, in bytes."""
+    prompts = await offload(size, fields.read_prompts, "prompt", body.get("prompt"), MAX_PROMPTS)
     sampling = fields.read_sampling(body, target)
+    source = None
     if (schema := fields.read_answer_schema(body)) is not None:
-        fields.constrain(sampling, {"json": schema}, "response_format")
+        source = fields.constrain(sampling, {"json": schema}, "response_format")
     # Each prompt travels with a copy of these.
-    if len(prompts) > 1 and len(prompts) * len(json.dumps(sampling)) > _MAX_COPIED_BYTES:
+    copied = len(prompts) * len(await offload(size, json.dumps, sampling)) if len(prompts) > 1 else 0
+    if copied > _MAX_COPIED_BYTES:
         raise InvalidArgument(
             f"the sampling parameters, once for each prompt, are over {_MAX_COPIED_BYTES:,} bytes; "
             "send fewer prompts at a time"
@@ -44,12 +50,18 @@ async def complete(client: AsyncClient, target: Target, body: Body) -> Response:
         sampling["max_tokens"] = 1
     stream = fields.flag(body, "stream")
     requests = [Request(prompt, sampling, stream, returns, target.model) for prompt in prompts]
+    requests = await offload(size + copied, _encode_each, requests)
+
+    echoed = 0
 
     async def choices(number: int, first: Chunk) -> list[_Choice]:
+        nonlocal echoed
         shown = None
         if echo:
             positions = [position for position in first.prompt_logprobs or () if position]
             text = await _prompt_text(client, requests[number])
+            echoed += len(text) * len(first.samples)
+            check_size(echoed)
             # Token ids are echoed as they were kept.
             named = first.first_prompt_token if isinstance(prompts[number], str) else None
             shown = _Echo(text, positions, named)
@@ -59,7 +71,15 @@ async def complete(client: AsyncClient, target: Target, body: Body) -> Response:
         n = len(first.samples)
         return [_Choice(number * n + index, scored, shown) for index in range(n)]
 
-    return await reply(client, Job(target.id, "cmpl", "text_completion", requests, choices), body)
+    return await reply(client, Job(target.id, "cmpl", "text_completion", requests, choices, source), body)
+
+
+def _encode_each(requests: list[Request]) -> list[Request]:
+    encoded = []
+    for number, request in enumerate(requests):
+        with naming_entry("prompt", number, len(requests)):
+            encoded.append(encode_request(request))
+    return encoded
 
 
 @dataclass(frozen=True, slots=True)

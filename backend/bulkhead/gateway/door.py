@@ -12,9 +12,15 @@ from bulkhead.gateway.refusals import Refusal, refusal_for
 
 MAX_BODY_BYTES = limits.MAX_JSON_BYTES
 MAX_HELD_BYTES = 256 << 20
+MAX_UNREAD_BYTES = 256 << 20
 MAX_OPEN_REQUESTS = 10_000
 BODY_TIMEOUT_S = 60.0
 REQUEST_TIMEOUT_S = 3600.0
+ANSWER_TIMEOUT_S = 60.0
+SMALL_BYTES = 32 << 10
+# Parsed, each entry of a list or an object takes memory of its own, however short its text.
+_BYTES_PER_ENTRY = 20
+_PIECE_BYTES = 256 << 10
 _FAREWELL_S = 1.0
 
 
@@ -23,6 +29,9 @@ class Visit:
 
     def __init__(self, send: Send) -> None:
         self.body = bytearray()
+        self.held_bytes = 0
+        self.answering = False
+        """A large answer is on its way, in whose body an error has no place."""
         self.received = self.started = self.finished = False
         self.model: str | None = None
         """The Triton model that it waits for."""
@@ -47,7 +56,7 @@ class Door:
         self.visits: set[Visit] = set()
         self._app = app
         self._key = key.encode() if key else None
-        self._held_bytes = 0
+        self._held_bytes = self._unread_bytes = 0
         self._shut = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,7 +71,7 @@ class Door:
                 async with asyncio.timeout(_FAREWELL_S):
                     if not visit.started:
                         await refusal.response()(scope, receive, send)
-                    elif not visit.finished:
+                    elif not (visit.finished or visit.answering):
                         await send({"type": "http.response.body", "body": refusal.event()})
 
     def shut(self) -> None:
@@ -106,14 +115,14 @@ class Door:
                 visit.received = True
                 visit.deadline.reschedule(asyncio.get_running_loop().time() + REQUEST_TIMEOUT_S)
                 watch = asyncio.create_task(_cut_when_client_goes(visit, receive))
-                await self._app(scope, receive, visit.send)
+                await self._app(scope, receive, self._sender(visit))
         except TimeoutError:
             raise visit.verdict or _late(visit) from None
         finally:
             if watch:
                 watch.cancel()
             self.visits.discard(visit)
-            self._held_bytes -= len(visit.body)
+            self._held_bytes -= visit.held_bytes
 
     async def _read_body(self, visit: Visit, receive: Receive) -> None:
         more = True
@@ -124,10 +133,49 @@ class Door:
             part, more = message.get("body", b""), message.get("more_body", False)
             if len(visit.body) + len(part) > MAX_BODY_BYTES:
                 raise _too_large()
-            if self._held_bytes + len(part) > MAX_HELD_BYTES:
+            size = len(part) + _BYTES_PER_ENTRY * part.count(b",")
+            # The last eighth is kept for small requests, so that large ones cannot shut them out.
+            room = MAX_HELD_BYTES if visit.held_bytes + size <= SMALL_BYTES else MAX_HELD_BYTES * 7 // 8
+            if self._held_bytes + size > room:
                 raise _full(f"{MAX_HELD_BYTES >> 20} MiB of open requests")
             visit.body += part
-            self._held_bytes += len(part)
+            visit.held_bytes += size
+            self._held_bytes += size
+
+    def _sender(self, visit: Visit) -> Send:
+        """The HTTP server would take a whole answer at once, and keep it for as long as nobody reads it."""
+        large: Message | None = None
+
+        async def send(message: Message) -> None:
+            nonlocal large
+            if large:
+                await self._send_large(visit, large, message["body"])
+            elif "headers" in message and _length(message) > _PIECE_BYTES:
+                large = message
+            else:
+                await visit.send(message)
+
+        return send
+
+    async def _send_large(self, visit: Visit, head: Message, body: bytes) -> None:
+        if self._unread_bytes and self._unread_bytes + len(body) > MAX_UNREAD_BYTES:
+            raise _full(f"{MAX_UNREAD_BYTES >> 20} MiB of answers that have not been read")
+        self._unread_bytes += len(body)
+        visit.answering = True
+        try:
+            await visit.send(head)
+            for at in range(0, len(body), _PIECE_BYTES):
+                end = at + _PIECE_BYTES
+                async with asyncio.timeout(ANSWER_TIMEOUT_S):
+                    await visit.send(
+                        {"type": "http.response.body", "body": body[at:end], "more_body": end < len(body)}
+                    )
+        finally:
+            self._unread_bytes -= len(body)
+
+
+def _length(head: Message) -> int:
+    return int(dict(head["headers"]).get(b"content-length", 0))
 
 
 async def _cut_when_client_goes(visit: Visit, receive: Receive) -> None:

@@ -1,5 +1,6 @@
 """A request's JSON body. Each key is honoured, known to change no result, or refused."""
 
+import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,51 +9,98 @@ from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.gateway.catalog import Target
 from bulkhead.gateway.refusals import Refusal
 from bulkhead.sampling_params import SamplingParams
+from bulkhead.tool_calls import SOURCE_KEY
 
 _SET_HERE = {"logprobs", "prompt_logprobs", "lora_name", "detokenize"}
 _SAMPLING = {*SamplingParams.__struct_fields__, "best_of"} - _SET_HERE
 GENERATION_KEYS = {*_SAMPLING, "stream", "stream_options", "response_format"}
 
 _WITHOUT_EFFECT = {
+    "guided_decoding_backend",
+    "include_reasoning",
     "metadata",
     "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
+    "request_id",
+    "return_mm_kwargs",
+    "return_token_offsets",
     "safety_identifier",
     "service_tier",
+    "session_id",
+    "stream_interval",
     "user",
 }
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
+
+Idle = Mapping[str, tuple[object, ...]]
+"""Keys that are not supported, each with the values that ask for nothing."""
+
+_OPENAI_IDLE: Idle = {
     "audio": (),
-    "function_call": ("none",),
+    "function_call": ("none", "auto"),
     "functions": ([],),
-    "modalities": (["text"],),
-    "reasoning_effort": (),
+    "modalities": (["text"], []),
+    "moderation": (),
+    "reasoning_effort": ("none",),
     "store": (False,),
     "suffix": ("",),
     "verbosity": ("medium",),
     "web_search_options": (),
 }
-"""With the values that ask for nothing."""
+_VLLM_IDLE: Idle = {
+    "add_generation_prompt": (True,),
+    "cache_salt": (),
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "detokenize": (True,),
+    "documents": ([],),
+    "early_stopping": (False,),
+    "echo": (False,),
+    "ec_transfer_params": ({},),
+    "kv_transfer_params": ({},),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "logprob_token_ids": (),
+    "media_io_kwargs": ({},),
+    "mm_processor_kwargs": ({},),
+    "priority": (0,),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "repetition_detection": (),
+    "return_prompt_text": (False,),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "routed_experts_prompt_start": (0,),
+    "thinking_token_budget": (-1,),
+    "truncation_side": ("left",),
+    "use_beam_search": (False,),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
+}
 
 Body = dict[str, Any]
 
 
-def read_body(data: bytes, known: Collection[str]) -> Body:
-    """The keys that are not null. `model` is always among them."""
+def read_body(data: bytes, known: Collection[str], idle_here: Idle) -> Body:
+    """The keys that are not null. `model` is always among them. `known` and `idle_here` are a route's."""
     raw = limits.parse_json(data, "the body")
     if not isinstance(raw, dict):
         raise values.wrong("the body", "a JSON object", raw)
     body = {key: value for key, value in raw.items() if value is not None}
+    idle = {**_OPENAI_IDLE, **_VLLM_IDLE, **idle_here}
     for key, value in body.items():
-        if key in _UNSUPPORTED:
-            if value not in _UNSUPPORTED[key]:
-                raise Refusal(400, "unsupported", f"{key} is not supported; remove it", key)
+        if key in known or key in _WITHOUT_EFFECT or key == "model":
+            continue
+        if key in idle:
+            if value not in idle[key]:
+                other = f", or set it to {json.dumps(idle[key][0])}" if idle[key] else ""
+                raise Refusal(400, "unsupported", f"{key} is not supported; remove it{other}", key)
         elif key.startswith("guided_"):
             raise Refusal(
                 400, "unsupported", f"{values.show(key)} is not supported; use structured_outputs", key[:60]
             )
-        elif key not in known and key not in _WITHOUT_EFFECT and key != "model":
+        else:
             reason = values.unknown("parameter", key, ["model", *known]).reason
             raise Refusal(400, "unknown_parameter", reason, key[:60])
     values.text(2 * limits.MAX_NAME_CHARS)("model", body.get("model"))
@@ -114,17 +162,26 @@ def read_answer_schema(body: Body) -> Body | None:
     if kind != "json_schema":
         if "json_schema" in given:
             raise InvalidArgument(f"response_format has a json_schema, so its type cannot be {kind}")
-        return None if kind == "text" else {"type": "object"}
+        return None if kind == "text" else label_schema({"type": "object"}, "the answer", strict=True)
     key = "response_format.json_schema"
-    schema = read_object(key, given.get("json_schema"), "name", "description", "schema", "strict").get(
-        "schema"
-    )
-    if not isinstance(schema, dict):
+    given = read_object(key, given.get("json_schema"), "name", "description", "schema", "strict")
+    if not isinstance(schema := given.get("schema"), dict):
         raise values.wrong(f"{key}.schema", "an object", schema)
-    return schema
+    return label_schema(schema, "the answer", flag(given, "strict"))
 
 
-def constrain(sampling: Body, structure: Body, source: str) -> None:
+def label_schema(schema: Body, source: str, strict: bool) -> Body:
+    """Tell the model whose schema it is, and whether to pass over what it cannot enforce."""
+    if not isinstance(options := schema.get("x-guidance", {}), dict):
+        raise values.wrong(f"x-guidance in the schema of {source}", "an object", options)
+    # The model finds a schema in a grammar by its first key.
+    label = {SOURCE_KEY: source}
+    return label | schema | label | {"x-guidance": {"lenient": not strict} | options}
+
+
+def constrain(sampling: Body, structure: Body, source: str) -> str:
+    """Gives `source` back: the key of the body that errors about `structured_outputs` should name."""
     if "structured_outputs" in sampling:
         raise Unsupported(f"structured_outputs cannot be combined with {source}; remove one of them")
     sampling["structured_outputs"] = structure
+    return source

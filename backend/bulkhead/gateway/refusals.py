@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from starlette.responses import Response
 
-from bulkhead.errors import BulkheadError
+from bulkhead.errors import BulkheadError, error_for
 
 log = logging.getLogger("bulkhead")
 
@@ -23,6 +23,7 @@ _STATUSES = {
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _DEAD_STUB = re.compile(r"(Failed to process .*)?Stub process .*is not healthy")
+_STRUCTURE = re.compile(r"structured_outputs(\.\w+)?")
 _TOO_LONG = re.compile(r"the prompt has .* tokens and this model takes")
 
 
@@ -75,6 +76,17 @@ def naming_entry(key: str, index: int, total: int) -> Iterator[None]:
             raise
         refusal, entry = refusal_for(error), f"{key}[{index}]"
         raise Refusal(refusal.status, refusal.code, f"{entry}: {refusal.message}", entry) from error
+
+
+@contextmanager
+def naming_source(source: str | None) -> Iterator[None]:
+    """Around a request whose `structured_outputs` the gateway has made, from the key `source`."""
+    try:
+        yield
+    except BulkheadError as error:
+        if source and (key := _STRUCTURE.match(error.reason)):
+            raise error_for(error.code, source + error.reason[key.end() :]) from error
+        raise
 
 
 def is_unloaded(error: BulkheadError) -> bool:

@@ -3,19 +3,23 @@
 import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Protocol
 
+from msgspec import Raw
 from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from bulkhead import limits
+from bulkhead.answer_size import answer_bytes, too_large
 from bulkhead.client import AsyncClient, Chunk, Request, Sample
 from bulkhead.errors import Unavailable
 from bulkhead.gateway.fields import Body, flag, read_object
-from bulkhead.gateway.refusals import naming_entry
+from bulkhead.gateway.offload import offload
+from bulkhead.gateway.refusals import naming_entry, naming_source
 
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -42,6 +46,8 @@ class Job:
     """One for each prompt."""
     choices: Callable[[int, Chunk], Awaitable[Sequence[Choice]]]
     """For the samples of the request with that number, given its first response."""
+    source: str | None = None
+    """The key of the body from which the requests' `structured_outputs` were made."""
 
     def head(self) -> Body:
         identity = f"{self.id_prefix}-{secrets.token_hex(12)}"
@@ -58,21 +64,29 @@ async def reply(client: AsyncClient, job: Job, body: Body) -> Response:
     if job.requests[0].stream:
         return _Events(client, job, flag(options, "include_usage"), flag(options, "continuous_usage_stats"))
 
-    async def generate(number: int, request: Request) -> Chunk:
-        with naming_entry("prompt", number, len(job.requests)):
-            return await client.generate(request)
+    size = 0
+
+    async def generate(number: int, request: Request) -> tuple[list[Raw], int, int]:
+        """Each answer is encoded as it comes, since as objects it takes several times the memory."""
+        nonlocal size
+        with naming_entry("prompt", number, len(job.requests)), naming_source(job.source):
+            answer = await client.generate(request)
+        if not all(sample.finish_reason for sample in answer.samples):
+            raise _cut_short()
+        own_size = _size(answer)
+        size += own_size
+        check_size(size)
+        pairs = zip(await job.choices(number, answer), answer.samples, strict=True)
+        encoded = await offload(own_size, lambda: [Raw(encode(each.whole(sample))) for each, sample in pairs])
+        return encoded, answer.num_input_tokens, answer.num_tokens
 
     async with asyncio.TaskGroup() as group:
         tasks = [group.create_task(generate(*numbered)) for numbered in enumerate(job.requests)]
-    answers = [task.result() for task in tasks]
-    choices = []
-    for number, answer in enumerate(answers):
-        if not all(sample.finish_reason for sample in answer.samples):
-            raise _cut_short()
-        pairs = zip(await job.choices(number, answer), answer.samples, strict=True)
-        choices += [choice.whole(sample) for choice, sample in pairs]
-    usage = _usage(sum(a.num_input_tokens for a in answers), sum(a.num_tokens for a in answers))
-    return json_response(job.head() | {"choices": choices, "usage": usage})
+    encoded, prompt_tokens, new_tokens = zip(*(task.result() for task in tasks), strict=True)
+    choices = [choice for each in encoded for choice in each]
+    return json_response(
+        job.head() | {"choices": choices, "usage": _usage(sum(prompt_tokens), sum(new_tokens))}
+    )
 
 
 class _Events(Response):
@@ -87,7 +101,7 @@ class _Events(Response):
         self._final_usage, self._running_usage = final_usage, running_usage
         self._opening = b"data: " + encode(job.head())[:-1] + b',"choices":['
         self._closing = b'],"usage":null}\n\n' if final_usage else b"]}\n\n"
-        self._prompt_tokens = self._new_tokens = 0
+        self._prompt_tokens = self._new_tokens = self._first_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         streams = [self._client.stream(request) for request in self._job.requests]
@@ -106,10 +120,12 @@ class _Events(Response):
     async def _start(
         self, number: int, stream: AsyncGenerator[Chunk, None]
     ) -> tuple[Chunk, Sequence[Choice]]:
-        with naming_entry("prompt", number, len(self._job.requests)):
+        with naming_entry("prompt", number, len(self._job.requests)), naming_source(self._job.source):
             first = await anext(stream, None)
         if first is None:
             raise _cut_short()
+        self._first_bytes += _size(first)
+        check_size(self._first_bytes)
         self._prompt_tokens += first.num_input_tokens
         return first, await self._job.choices(number, first)
 
@@ -118,25 +134,55 @@ class _Events(Response):
     ) -> None:
         """The path of every token: one write for each response of Triton's, however much it holds."""
         running = dict(enumerate(choices))
-        while chunk is not None:
-            events = b""
-            for index, sample in enumerate(chunk.samples):
-                if (choice := running.get(index)) is None:
-                    continue
-                if sample.finish_reason:
-                    del running[index]
-                self._new_tokens += sample.num_tokens
-                if (delta := choice.delta(sample)) is not None:
-                    closing = self._closing_with_usage() if self._running_usage else self._closing
-                    events += self._opening + encode(delta) + closing
-            if events:
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-            chunk = await anext(stream, None)
+        with naming_source(self._job.source):
+            while chunk is not None:
+                events = b"".join(self._events(await offload(_size(chunk), _deltas, chunk, running)))
+                if events:
+                    await send({"type": "http.response.body", "body": events, "more_body": True})
+                chunk = await anext(stream, None)
         if running:
             raise _cut_short()
 
+    def _events(self, deltas: list[tuple[int, bytes | None]]) -> Iterator[bytes]:
+        for tokens, delta in deltas:
+            self._new_tokens += tokens
+            if delta:
+                closing = self._closing_with_usage() if self._running_usage else self._closing
+                yield from (self._opening, delta, closing)
+
     def _closing_with_usage(self) -> bytes:
         return b'],"usage":' + encode(_usage(self._prompt_tokens, self._new_tokens)) + b"}\n\n"
+
+
+def _deltas(chunk: Chunk, running: dict[int, Choice]) -> list[tuple[int, bytes | None]]:
+    """For each running sample, how many tokens are new and what there is to tell."""
+    deltas = []
+    for index, sample in enumerate(chunk.samples):
+        if (choice := running.get(index)) is not None:
+            if sample.finish_reason:
+                del running[index]
+            delta = choice.delta(sample)
+            deltas.append((sample.num_tokens, None if delta is None else encode(delta)))
+    return deltas
+
+
+def check_size(size: int) -> None:
+    """The model counts one prompt's answer alone, and what is echoed only once."""
+    if size > limits.MAX_ANSWER_BYTES:
+        raise too_large("ask for fewer prompts, samples or logprobs at a time")
+
+
+def _size(chunk: Chunk) -> int:
+    text = tokens = entries = 0
+    for sample in chunk.samples:
+        text += len(sample.text)
+        tokens += sample.num_tokens
+        if sample.logprobs:
+            entries += len(sample.logprobs) * len(sample.logprobs[0])
+    if scored := chunk.prompt_logprobs:
+        # Each sample echoes them.
+        entries += len(chunk.samples) * len(scored) * len(scored[-1] or ())
+    return answer_bytes(text, tokens, entries)
 
 
 def _usage(prompt: int, new: int) -> Body:

@@ -9,7 +9,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from tests.checkpoints import EOS
-from tests.gateway.rig import HELLO
+from tests.gateway.rig import HELLO, MARKERS
 
 
 class Weather(pydantic.BaseModel):
@@ -60,8 +60,89 @@ def test_required_call_comes_even_from_a_model_that_wants_to_stop(client, model)
 
 
 def test_call_that_is_cut_short_finishes_with_length(client):
-    found = both_ways(client, model="hermes", tools=[WEATHER], tool_choice="required", max_tokens=48)
+    found = both_ways(client, model="llm", tools=[WEATHER], tool_choice="required", max_tokens=48)
     assert found == (None, [("weather", '{"c')], "length")
+
+
+@pytest.mark.parametrize("model", ["hermes", "llama"])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_strict_call_is_made_with_markers_that_are_special_tokens(client, model, choice):
+    """The model wants the markers' tokens and cannot spell them. vLLM's default must not hide them."""
+    bias = dict.fromkeys(MARKERS.values(), 100) | {ord("<") - 33: -100}
+    ask = {"tools": [WEATHER], "tool_choice": choice, "parallel_tool_calls": False, "logit_bias": bias}
+    content, [(name, arguments)], reason = both_ways(
+        client, model=model, **ask, extra_body={"skip_special_tokens": True}
+    )
+    assert (content, name, reason) == (None, "weather", "tool_calls")
+    Weather.model_validate_json(arguments, strict=True)
+
+
+def test_special_tokens_stay_out_of_the_content_if_no_marker_is_one(client):
+    found = both_ways(client, model="llm", tools=[CLOCK], logit_bias={256: 100}, max_tokens=3)
+    assert found == ("", [], "length")
+
+
+@pytest.mark.parametrize("cut", [{"max_tokens": 66}, {"max_tokens": 84}, {"stop": 'call>\n<tool_call>\n{"'}])
+def test_second_call_that_is_cut_short_leaves_no_markup(client, cut):
+    ask = {"model": "llm", "tools": [CLOCK], "tool_choice": "required", "logit_bias": {EOS: -100}}
+    assert both_ways(client, **ask, **cut)[:2] == (None, [("clock", "{}")])
+
+
+def test_first_call_that_a_stop_string_cuts_short_leaves_no_markup(client):
+    found = both_ways(client, model="llm", tools=[CLOCK], tool_choice="required", stop="clock")
+    assert found == ("", [], "stop")
+
+
+@pytest.mark.parametrize("model", ["llm", "hermes"])
+def test_tool_loop_goes_on_with_the_gateways_own_messages(client, model):
+    ask = {"model": model, "tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False}
+    ask |= {"logit_bias": {token: -100 for token in MARKERS.values() if model == "hermes"}}
+    messages = list(HELLO)
+    for max_tokens, reason in ((200, "tool_calls"), (48, "length"), (200, "tool_calls")):
+        (choice,) = client.chat.completions.create(**ask, messages=messages, max_tokens=max_tokens).choices
+        assert (choice.message.content, choice.finish_reason) == (None, reason)
+        result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "Rain"}
+        messages += [choice.message, result]
+
+
+class Tagged(pydantic.BaseModel):
+    id: pydantic.UUID4
+    tags: set[Literal["a", "b"]] = pydantic.Field(max_length=2)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_strict_refusal_names_the_clients_key_the_field_and_the_remedy(client, stream):
+    tool = openai.pydantic_function_tool(Tagged)
+    shape = {"name": "n", "schema": tool["function"]["parameters"], "strict": True}
+    for ask, start in [
+        ({"tools": [CLOCK, tool]}, "tools cannot be used: the field 'tags' of the function 'Tagged'"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": shape}},
+            "response_format cannot be used: the field 'tags' of the answer",
+        ),
+    ]:
+        with pytest.raises(openai.BadRequestError) as refused:
+            client.chat.completions.create(model="llm", messages=HELLO, stream=stream, **ask)
+        assert refused.value.body["message"] == start + (
+            " has the keyword 'uniqueItems', which cannot be enforced;"
+            " use a list in place of a set, or set strict to false"
+        )
+
+
+def test_schema_that_is_not_strict_is_served_with_what_can_be_enforced(client):
+    schema = Tagged.model_json_schema() | {"additionalProperties": False}
+    shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": schema}}
+    Tagged.model_validate_json(both_ways(client, model="llm", response_format=shape)[0])
+
+
+def test_look_ahead_in_a_tool_that_is_not_strict_is_passed_over(client):
+    schema = {
+        "properties": {"pin": {"type": "string", "pattern": "^(?!0)", "maxLength": 2}},
+        "required": ["pin"],
+    }
+    tool = {"type": "function", "function": {"name": "unlock", "parameters": schema}}
+    _, [(_, arguments)], _ = both_ways(client, model="llama", tools=[tool], tool_choice="required")
+    assert len(json.loads(arguments)["pin"]) <= 2
 
 
 @pytest.mark.parametrize("model", ["llm", "hermes"])
@@ -85,7 +166,7 @@ def test_plain_answer_stays_text(client, model):
 
 def test_response_format_holds_beside_tools(client):
     shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"const": [7]}}}
-    shun_the_tag = {ord("<") - 33: -100}
+    shun_the_tag = {ord("<") - 33: -100, MARKERS["<tool_call>"]: -100}
     content, calls, _ = both_ways(
         client, model="hermes", tools=[WEATHER], response_format=shape, logit_bias=shun_the_tag
     )

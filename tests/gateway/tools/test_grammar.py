@@ -1,28 +1,51 @@
 """What each grammar lets a model write, as the engine's own matcher sees it."""
 
+import itertools
+import re
+
 import pytest
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from bulkhead.engine.constraints.translation import translate
 from bulkhead.errors import InvalidArgument, Unsupported
+from bulkhead.gateway.fields import label_schema
 from bulkhead.gateway.tools.grammar import for_calls
 from bulkhead.gateway.tools.offer import read_offer
 from bulkhead.gateway.tools.styles import HERMES, LLAMA3, style_for
 
 SCHEMA = {"properties": {"a": {"$ref": "#/$defs/n"}}, "required": ["a"], "$defs": {"n": {"type": "integer"}}}
+MARKERS = {"<tool_call>": 257, "</tool_call>": 258, "<|python_tag|>": 259}
 
 
-def grammar(style, answer=None, strict=False, schema=SCHEMA, **body):
+class Vocabulary:
+    """A token for each byte, an end token, and each marker as a special token."""
+
+    bos_token_id, eos_token_id, special_token_ids = None, 256, range(256, 260)
+    tokens = (*(bytes([byte]) for byte in range(256)), b"<end>", *map(str.encode, MARKERS))
+
+    def __call__(self, text):
+        return list(text)
+
+
+TOKENIZER = LLTokenizer(TokenizerWrapper(Vocabulary()))
+
+
+def grammar(style, answer=None, strict=False, schema=SCHEMA, special=(), **body):
     tools = [
         {"function": {"name": "add", "parameters": schema, "strict": strict}},
         {"function": {"name": "nop"}},
     ]
-    return for_calls(read_offer({"tools": tools, **body}), style, answer)
+    return for_calls(
+        read_offer({"tools": tools, **body}), style, answer, {marker: MARKERS[marker] for marker in special}
+    )
 
 
-def allows(source, text):
-    matcher = LLMatcher(LLTokenizer("byte"), translate("grammar", source), log_level=0)
-    return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+def allows(source, text, as_tokens=()):
+    tokens = []
+    for part in re.split(f"({'|'.join(map(re.escape, MARKERS))})", text):
+        tokens += [MARKERS[part]] if part in as_tokens else part.encode()
+    matcher = LLMatcher(TOKENIZER, translate("grammar", source), log_level=0)
+    return matcher.consume_tokens(tokens) and matcher.is_accepting()
 
 
 def hermes(name="add", arguments='{"a": 1}'):
@@ -46,25 +69,53 @@ NAMED = {"type": "function", "function": {"name": "add"}}
         (HERMES, {"tool_choice": NAMED}, [], [hermes(arguments='{"a": 1, "invented": 2}')]),
         (HERMES, {"strict": True}, ["Hi <b>\n", f"Hi\n{TWO}", hermes()], [BAD, f"Hi {BAD}"]),
         (HERMES, {"parallel_tool_calls": False}, ["Hi", BAD], [TWO]),
-        (HERMES, {"answer": {"type": "array"}}, ["[1, 2]", TWO], ["Hi", "{}"]),
+        (
+            HERMES,
+            {"answer": label_schema({"type": "array"}, "the answer", True)},
+            ["[1, 2]", TWO],
+            ["Hi", "{}"],
+        ),
         (LLAMA3, {"tool_choice": "required"}, [llama()], ["Hi", llama("{}"), hermes()]),
         (LLAMA3, {"strict": True}, [llama(), "Hi {\n"], [llama("{}"), f" {llama('{}')}"]),
+        (LLAMA3, {"tool_choice": "required"}, [f"<|python_tag|>{llama()}"], ["<|python_tag|>Hi"]),
+        (LLAMA3, {"strict": True}, [f"<|python_tag|>{llama()}", "<b>"], [f"<|python_tag|>{llama('{}')}"]),
     ],
 )
 def test_grammar_allows_what_the_request_does(style, options, allowed, barred):
-    source = grammar(style, **options)
-    assert [text for text in allowed + barred if allows(source, text)] == allowed
+    """Whichever markers are special tokens, and whether the model writes those or spells them."""
+    for special in itertools.chain(*(itertools.combinations(MARKERS, count) for count in range(4))):
+        source = grammar(style, special=special, **options)
+        for as_tokens in {(), special}:
+            assert [text for text in allowed + barred if allows(source, text, as_tokens)] == allowed
 
 
 def test_plain_automatic_choice_leaves_the_model_free():
     assert grammar(HERMES) is grammar(LLAMA3) is None
 
 
-def test_keyword_that_cannot_be_enforced_is_refused_only_if_strict():
-    schema = {"properties": {"a": {"type": "array", "uniqueItems": True}}}
-    assert allows(grammar(HERMES, schema=schema, tool_choice="required"), hermes(arguments='{"a": [1]}'))
-    with pytest.raises(InvalidArgument, match="uniqueItems"):
+@pytest.mark.parametrize(
+    ("part", "fits", "keyword"),
+    [
+        ({"type": "array", "uniqueItems": True}, "[1]", "uniqueItems"),
+        ({"type": "string", "pattern": "^(?=.*1).+$"}, '"1"', "pattern"),
+        ({"type": "string", "pattern": r"(a)\1"}, '"aa"', "pattern"),
+        ({"type": "object", "patternProperties": {"^(?!_)": {}}}, '{"b": 1}', "patternProperties"),
+    ],
+)
+def test_keyword_that_cannot_be_enforced_is_refused_only_if_strict(part, fits, keyword):
+    schema = {"properties": {"a": part, "pattern": {"type": "null"}}}
+    source = grammar(HERMES, schema=schema, tool_choice="required")
+    assert allows(source, hermes(arguments=f'{{"a": {fits}, "pattern": null}}'))
+    assert not allows(source, hermes(arguments='{"a": 1}'))
+    with pytest.raises(
+        InvalidArgument, match=f"the field 'a' of the function 'add' has the keyword '{keyword}'"
+    ):
         allows(grammar(HERMES, schema=schema, strict=True), "")
+
+
+def test_schemas_too_large_for_a_grammar_are_refused_as_tools():
+    with pytest.raises(InvalidArgument, match="send fewer tools"):
+        grammar(HERMES, schema={"properties": {"a": {"const": "a" * 300_000}}}, strict=True)
 
 
 def test_unknown_format_can_be_forced_but_not_left_to_choose():

@@ -40,10 +40,10 @@ TEXTS = [
 ]
 
 
-def read(style, text, size):
+def read(style, text, size, cut=False):
     reader, content, arguments = CallReader(style, {"add"}), "", []
     for at in range(0, len(text), size):
-        new, deltas = reader.read(text[at : at + size], last=at + size >= len(text))
+        new, deltas = reader.read(text[at : at + size], last=at + size >= len(text), cut=cut)
         content += new
         for delta in deltas:
             if "id" in delta:
@@ -63,6 +63,37 @@ def test_calls_are_found_however_the_text_is_cut(style, text, content, arguments
 def test_what_is_no_call_comes_back_whole(style, text):
     for size in range(1, len(text) + 1):
         assert read(style, text, size) == (text, [], False)
+
+
+@pytest.mark.parametrize(
+    ("style", "said", "calls"),
+    [
+        (HERMES, "", f"{tagged(ADD)}\n{tagged(ADD)}"),
+        (HERMES, "Wait.", f"{tagged(ADD)}\n{tagged(ADD)}"),
+        (HERMES, "", tagged('{"arguments": {"a": 1}, "name": "add"}') * 2),
+        (LLAMA3, "", f"{ADD}; {ADD}"),
+        (LLAMA3, "", '{"type": "function", "name": "add", "parameters": {"a": 1}}'),
+        (LLAMA3, "", f"<|python_tag|>{ADD}"),
+    ],
+)
+def test_no_markup_is_content_wherever_the_text_is_cut_off(style, said, calls):
+    for end in range(1, len(calls) + 1):
+        for size in (1, 7, 1000):
+            content, arguments, _ = read(style, said + calls[:end], size, cut=True)
+            assert content == said and all(map('{"a": 1}'.startswith, arguments)), calls[:end]
+
+
+@pytest.mark.parametrize(
+    ("style", "text"),
+    [
+        (HERMES, "a < b "),
+        (HERMES, '{"name": "ad'),
+        (LLAMA3, '{"name": "An'),
+        (LLAMA3, '{"name": "add", "age"'),
+    ],
+)
+def test_an_answer_that_is_cut_off_stays_whole(style, text):
+    assert read(style, text, 1, cut=True) == (text, [], False)
 
 
 def test_arguments_and_json_answers_are_passed_on_before_they_are_whole():

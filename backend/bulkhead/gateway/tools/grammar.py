@@ -1,10 +1,15 @@
 """The Lark grammar, in llguidance's dialect, that holds a model to what a request demands of its calls."""
 
 import json
+import re
+from collections.abc import Mapping
 
-from bulkhead.gateway.fields import Body
+from bulkhead.errors import InvalidArgument
+from bulkhead.gateway.fields import Body, label_schema
 from bulkhead.gateway.tools.offer import Function, Offer
 from bulkhead.gateway.tools.styles import Style
+from bulkhead.limits import MAX_GRAMMAR_BYTES
+from bulkhead.values import show
 
 # As chat templates write JSON. With no choice of blanks a model cannot spend its tokens on them.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -12,50 +17,66 @@ _PLAIN_KEYS = {"type", "properties", "required", "title", "description", "$defs"
 _ANY_TEXT = r"(.|\n)*"
 
 
-def for_calls(offer: Offer, style: Style, answer_schema: Body | None) -> str | None:
+def for_calls(
+    offer: Offer, style: Style, answer_schema: Body | None, special_markers: Mapping[str, int]
+) -> str | None:
     """None if the model is free. `answer_schema` is for an answer that is not a call."""
     strict = any(function.strict for function in offer.functions.values())
     if not (offer.required or strict or answer_schema is not None or not offer.several):
         return None
     # Llama's templates refuse a turn with several calls, so none is asked for.
     several = offer.several and style.tagged
-    opener = json.dumps(style.opener)
+    # No text matches a special token. The model may spell the marker all the same, and the reader takes both.
+    tokens = {marker: f"<[{token}]>" for marker, token in special_markers.items()}
+    opener, closer = (
+        f"({json.dumps(marker)} | {tokens[marker]})" if marker in tokens else json.dumps(marker)
+        for marker in (style.opener, style.closer)
+    )
     rules = {"calls": 'call ("\\n" call)*' if several else "call"}
     if style.tagged:
-        rules["rest"] = f'"\\n" object {json.dumps(chr(10) + style.closer)}'
-    rules["call"] = f"{opener} rest" if style.tagged else "object"
+        rules["rest"] = f'"\\n" object "\\n" {closer}'
+    rules["call"] = f"{opener} rest" if style.tagged else f"{opener}? object"
     if offer.required:
         rules["start"] = "calls"
     elif answer_schema is not None:
         rules["start"] = "calls | answer"
-        rules["answer"] = _json(answer_schema, lenient=False)
+        rules["answer"] = _json(answer_schema)
     elif style.tagged:
-        rules["start"] = "TEXT | lead rest" + ' ("\\n" call)*' * several
-        rules["lead[lazy]"] = f"TEXT {opener}"
+        lead = f"(lead | TEXT? {tokens[style.opener]})" if style.opener in tokens else "lead"
+        rules["start"] = f"TEXT | {lead} rest" + ' ("\\n" call)*' * several
+        rules["lead[lazy]"] = f"TEXT {json.dumps(style.opener)}"
         rules["TEXT"] = f"/{_ANY_TEXT}/"
     else:
         rules["start"] = "calls | TEXT"
-        rules["TEXT"] = rf"/\s*[^{{\s]{_ANY_TEXT}/"
+        rules["TEXT"] = rf"/\s*[^{{\s]{_ANY_TEXT}/ & ~/\s*{re.escape(style.opener)}{_ANY_TEXT}/"
 
     objects = []
     for at, (name, function) in enumerate(offer.functions.items()):
         head = f'{{"name": "{name}", "{style.arguments_key}": '
         objects.append(f'{json.dumps(head)} arguments{at} "}}"')
-        rules[f"arguments{at}"] = _arguments(function, offer.required)
+        rules[f"arguments{at}"] = _arguments(name, function, offer.required)
     rules["object"] = " | ".join(objects)
-    return "\n".join(f"{name}: {body}" for name, body in rules.items())
+    source = "\n".join(f"{name}: {body}" for name, body in rules.items())
+    if len(source) > MAX_GRAMMAR_BYTES:
+        raise InvalidArgument(
+            f"the schemas that the model would be held to are over the limit of {MAX_GRAMMAR_BYTES:,} bytes; "
+            "send fewer tools, or set tool_choice to auto and strict to false"
+        )
+    return source
 
 
-def _arguments(function: Function, required: bool) -> str:
+def _arguments(name: str, function: Function, required: bool) -> str:
     schema: Body = function.schema if function.strict or required else {"type": "object"}
     # A plain list of parameters is meant to be complete, though as a schema it lets a model invent more.
     named, needed = schema.get("properties"), schema.get("required", [])
     plain = schema.keys() <= _PLAIN_KEYS and isinstance(named, dict) and isinstance(needed, list)
-    if plain and all(isinstance(name, str) and name in schema["properties"] for name in needed):
+    if plain and all(isinstance(key, str) and key in schema["properties"] for key in needed):
         schema = schema | {"additionalProperties": False}
-    return _json(schema, lenient=not function.strict)
+    return _json(label_schema(schema, f"the function {show(name)}", function.strict))
 
 
-def _json(schema: Body, lenient: bool) -> str:
+def _json(schema: Body) -> str:
     """Each schema is a document of its own, so that its `$ref`s keep their meaning."""
-    return f"%json {json.dumps(schema | {'x-guidance': _LAYOUT | {'lenient': lenient}})}"
+    return "%json " + json.dumps(
+        schema | {"x-guidance": _LAYOUT | {"lenient": schema["x-guidance"]["lenient"]}}
+    )

@@ -9,6 +9,8 @@ from bulkhead.gateway.fields import Body, flag, read_object
 
 MAX_TOOLS = 512
 NAME = r"[A-Za-z0-9_.:/-]{1,128}"
+# They tell other servers how to cache or load a tool. Here every tool is shown in full.
+_HINTS = ("cache_control", "defer_loading")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,12 +58,16 @@ def _read_functions(tools: object) -> dict[str, Function]:
 
 
 def _function_of(key: str, value: object, *known: str) -> Body:
-    if isinstance(value, dict) and value.get("type", "function") != "function":
-        raise Unsupported(f"{key} has the type {values.show(value['type'])}; only function is supported")
-    function = read_object(
-        f"{key}.function", read_object(key, value, "type", "function").get("function"), *known
-    )
+    _check_type(key, value)
+    function = read_object(key, value, "type", "function", *_HINTS).get("function")
+    _check_type(f"{key}.function", function)
+    function = read_object(f"{key}.function", function, "type", *_HINTS, *known)
     name = function.get("name")
     if not isinstance(name, str) or not re.fullmatch(NAME, name):
         raise values.wrong(f"{key}.function.name", "1 to 128 letters, digits and the signs _ . : / -", name)
     return function
+
+
+def _check_type(key: str, value: object) -> None:
+    if isinstance(value, dict) and value.get("type") not in ("function", None):
+        raise Unsupported(f"{key} has the type {values.show(value['type'])}; only function is supported")

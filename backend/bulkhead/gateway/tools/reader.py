@@ -1,7 +1,8 @@
 """Finding calls in a model's text as it comes.
 
 The reader takes one character at a time, so the result cannot depend on how the text was cut, and a
-stream adds up to the unstreamed answer. What turns out to be no call is given back as text.
+stream adds up to the unstreamed answer. What turns out to be no call is given back as text,
+and the start of a call that was cut off is dropped.
 """
 
 import json
@@ -19,7 +20,13 @@ _HEAD = re.compile(
     rf'\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"({NAME})"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{{'
 )
 _FIRST_KEY = re.compile(r'\{\s*"(type|name|arguments|parameters)"')
+_TYPED, _NAMED = '{"type":"function",', '{"name":"'
 _LONGEST_HEAD = 512
+
+
+def _agree(text: str, start: str) -> bool:
+    """Whether `text` begins with `start`, or may yet."""
+    return start.startswith(text[: len(start)])
 
 
 class _Nesting:
@@ -63,16 +70,41 @@ class CallReader:
         """Whether there was a call, and the text has not ended inside its arguments."""
         return self._count > 0 and self._state != self._in_arguments
 
-    def read(self, text: str, last: bool) -> tuple[str, list[Body]]:
-        """The content and the parts of calls that this text settles, at most one part for each call."""
+    def read(self, text: str, last: bool, cut: bool = False) -> tuple[str, list[Body]]:
+        """The content and the parts of calls that this text settles, at most one part for each call.
+
+        `cut` says that it was not the model's choice to end with the `last` text.
+        """
         for char in text:
             self._state(char)
-        if last and not (self._after_call and self._style.closer.startswith(self._unsettled().strip())):
+        if last and not self._ends_in_markup(cut):
             self._release()
         self._hand_over_arguments()
         content, deltas = "".join(self._content), self._deltas
         self._content, self._deltas = [], []
         return content, deltas
+
+    def _ends_in_markup(self, cut: bool) -> bool:
+        """Whether what is unsettled belongs to a call, or was on its way to becoming one."""
+        rest = self._unsettled().strip()
+        if self._after_call:
+            return True
+        if not (cut and rest):
+            return False
+        return not rest.startswith("{") or self._may_be_call(rest)
+
+    def _may_be_call(self, start: str) -> bool:
+        """With no marker before it, an object is an answer as soon as it departs from a call's form."""
+        text = "".join(start[:_LONGEST_HEAD].split())
+        if _agree(text, '{"arguments":') or _agree(text, '{"parameters":') or _TYPED.startswith(text):
+            return True
+        text = text.replace(_TYPED, "{", 1)
+        if not _agree(text, _NAMED):
+            return False
+        name, whole, rest = text[len(_NAMED) :].partition('"')
+        if not whole:
+            return any(known.startswith(name) for known in self._names)
+        return name in self._names and (_agree(rest, ',"arguments":') or _agree(rest, ',"parameters":'))
 
     def _in_text(self, char: str) -> None:
         style, mark = self._style, self._mark + char

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from bulkhead.errors import Unsupported
+from bulkhead.tool_calls import HERMES_CLOSER, HERMES_OPENER, LLAMA3_OPENER
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,8 +16,8 @@ class Style:
     answer is either text or calls."""
 
 
-HERMES = Style("<tool_call>", "</tool_call>", "arguments", tagged=True)
-LLAMA3 = Style("<|python_tag|>", ";", "parameters", tagged=False)
+HERMES = Style(HERMES_OPENER, HERMES_CLOSER, "arguments", tagged=True)
+LLAMA3 = Style(LLAMA3_OPENER, ";", "parameters", tagged=False)
 
 
 def style_for(tool_format: str | None, required: bool) -> Style:
