@@ -99,6 +99,7 @@ def test_an_unknown_key_names_the_nearest():
         ("[" * 65 + "]" * 65, "nested"),
         ("[" * 50_000, "nested"),
         ("[" + "[]," * limits.MAX_JSON_CONTAINERS + "1]", "lists and objects"),
+        ("{" + '"a":1,' * limits.MAX_JSON_KEYS + '"a":1}', "keys"),
         ("1" * 5000, "digits"),
         ("1" + " " * limits.MAX_JSON_BYTES, "limit"),
     ],
@@ -109,8 +110,8 @@ def test_json_that_is_broken_or_past_a_limit_is_refused(text, cause):
         SamplingParams.from_json(text)
 
 
-def test_brackets_in_strings_do_not_count_as_nesting():
-    text = '\\"[' * (limits.MAX_JSON_CONTAINERS + 1)
+def test_brackets_and_colons_in_strings_do_not_count():
+    text = '\\"[:' * (limits.MAX_JSON_KEYS + 1)
     assert limits.parse_json(json.dumps([text]), "it") == [text]
 
 

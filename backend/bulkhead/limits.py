@@ -15,6 +15,7 @@ TEXT_CHARS_ANY_MODEL = 1 << 20
 MAX_JSON_BYTES = 8 << 20
 MAX_JSON_DEPTH = 64
 MAX_JSON_CONTAINERS = 100_000
+MAX_JSON_KEYS = 200_000
 MAX_JSON_VALUES = 250_000
 """In a chat, which is written out again. Other JSON may hold long lists of token ids."""
 MAX_MESSAGES = 10_000
@@ -68,9 +69,13 @@ def parse_json(text: str | bytes, what: str) -> object:
     else:
         utf8_size(text, what, MAX_JSON_BYTES)
     containers = _count_containers(text)
-    # The parser holds the GIL throughout, and lists and objects are what makes it slow.
-    if containers > MAX_JSON_CONTAINERS and _count_containers(_STRING.sub("", text)) > MAX_JSON_CONTAINERS:
-        raise _too_many(what)
+    # The parser holds the GIL throughout, and lists, objects and keys are what makes it slow.
+    if containers > MAX_JSON_CONTAINERS or text.count(":") > MAX_JSON_KEYS:
+        bare = _STRING.sub("", text)
+        if _count_containers(bare) > MAX_JSON_CONTAINERS:
+            raise _too_many(what)
+        if bare.count(":") > MAX_JSON_KEYS:
+            raise InvalidArgument(f"{what} has more than {MAX_JSON_KEYS:,} keys; shorten it")
     try:
         value = json.loads(text.removeprefix("\ufeff"))
     except json.JSONDecodeError as error:

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from bulkhead.engine.module_patterns import first_matches
-from bulkhead.engine.sandbox import Sandbox
+from bulkhead.engine.sandbox import Costly, Sandbox
 from bulkhead.errors import InvalidArgument, Unavailable
 
 ENDLESS = (first_matches, ["(a+)+b"], ["a" * 60])
@@ -63,3 +63,16 @@ def test_the_child_does_not_outlive_its_parent():
     script = "import os; from bulkhead.engine.sandbox import Sandbox; s = Sandbox(); "
     script += "print(s.call('pid', os.getpid), flush=True); os._exit(0)"
     assert has_ended(int(subprocess.check_output([sys.executable, "-c", script], timeout=60)))
+
+
+def test_an_error_that_is_no_exception_fails_the_call_and_spares_the_child():
+    with contextlib.closing(Sandbox()) as sandbox:
+        child = sandbox.call("pid", os.getpid)
+        with pytest.raises(InvalidArgument, match="the job failed: gone"):
+            sandbox.call("the job", sys.exit, "gone")
+        assert sandbox.call("pid", os.getpid) == child
+
+
+def test_a_try_that_is_not_final_asks_for_another():
+    with contextlib.closing(Sandbox(cpu_s=0.05, final=False)) as sandbox, pytest.raises(Costly):
+        sandbox.call("the pattern", *ENDLESS)

@@ -54,8 +54,8 @@ def as_text(prompt: str | bytes) -> str:
 
 
 def _pack_ids(prompt: Any) -> "array[int]":
-    # Triton's tensor is copied as it is, without an object for each id.
-    if getattr(prompt, "dtype", None) == "int32":
+    # These are copied as they are, without an object for each id.
+    if getattr(prompt, "dtype", None) == "int32" or getattr(prompt, "typecode", None) == "i":
         return array("i", prompt.tobytes())
     ids = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
     for kind in set(map(type, ids)):

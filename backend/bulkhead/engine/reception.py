@@ -13,7 +13,6 @@ from bulkhead.engine.packed_prompts import SerializedChat, pack, size_of
 from bulkhead.engine.request import Request
 from bulkhead.engine.request_size import rules_source_bytes
 from bulkhead.errors import BulkheadError
-from bulkhead.prompts import Chat
 
 Result = TypeVar("Result")
 # A byte of a grammar takes about so many times as long as a byte of text.
@@ -45,9 +44,9 @@ class Reception:
         """The rules come first: the gate can estimate their size, but not that of a rendered chat."""
 
         def compiled(constraints: list[Constraint]) -> None:
-            prompt = request.prompt
-            lane: Lane = "chat" if isinstance(prompt, Chat | SerializedChat) else "text"
-            size = size_of(pack(prompt)) + len(request.params.allowed_token_ids or ())
+            prompt = pack(request.prompt)
+            lane: Lane = "chat" if isinstance(prompt, SerializedChat) else "text"
+            size = size_of(prompt) + len(request.params.allowed_token_ids or ())
             self._run(request, lane, size, lambda tier: self._prepare(request, constraints, tier), prepared)
 
         def prepared(result: Prepared) -> None:

@@ -17,6 +17,7 @@ _BIAS = 120
 # Until the rules are compiled: three masks of the largest vocabularies, and a multiple of their source.
 _MASKS = 3 * 32 << 10
 _COMPILED_GROWTH = 8
+_BAD_WORD = 1024
 
 
 def request_bytes(request: Request, rules_bytes: int | None = None) -> int:
@@ -24,7 +25,9 @@ def request_bytes(request: Request, rules_bytes: int | None = None) -> int:
     params, prompt, prepared = request.params, request.prompt, rules_bytes is not None
     sources = rules_source_bytes(params)
     if rules_bytes is None:
-        rules_bytes = _MASKS + _COMPILED_GROWTH * sources if sources else 0
+        rules_bytes = (
+            _MASKS + _COMPILED_GROWTH * sources + _BAD_WORD * len(params.bad_words) if sources else 0
+        )
     return (
         _REQUEST
         + sys.getsizeof(prompt.json if isinstance(prompt, SerializedChat) else prompt)

@@ -1,0 +1,104 @@
+"""With a real vocabulary, since a mask's cost grows with it."""
+
+import asyncio
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+from llguidance import LLMatcher
+
+from bulkhead import SamplingParams, hub
+from bulkhead.engine.lanes import Lanes
+from bulkhead.engine.masks import MaskJob, Masks
+from bulkhead.errors import InvalidArgument
+from bulkhead.settings import parse_settings
+from tests.vocabularies import open_intake
+
+AMBIGUOUS = {"grammar": "root ::= s\ns ::= s s | [a-z ]"}
+
+
+@pytest.fixture(scope="module")
+def model():
+    settings = parse_settings({"model": "HuggingFaceTB/SmolLM2-135M-Instruct"})
+    hub.fetch_metadata(settings)
+    intake, tokenizer = open_intake(hub.fetch_tokenizer(settings))
+    yield intake, tokenizer.encode(" the")[0]
+    intake.close()
+
+
+class Asker:
+    """All that `Masks` needs of a request."""
+
+    ended = False
+
+    def __init__(self, intake, structure, n=1):
+        self.constraints = intake.prepare("a", SamplingParams(structured_outputs=structure, n=n)).constraints
+        for constraint in self.constraints:
+            constraint.advance(None)
+
+    def jobs(self, token):
+        return [MaskJob(self, SimpleNamespace(constraint=each), token) for each in self.constraints]
+
+
+@pytest.mark.parametrize(
+    ("structure", "n", "requests"),
+    [(AMBIGUOUS, 128, 1), ({"regex": "[a-z ]*[aeiou][a-z ]{14}"}, 128, 1), (AMBIGUOUS, 1, 128)],
+    ids=["ambiguous", "regex", "many requests"],
+)
+def test_slow_masks_are_not_waited_for_and_a_quick_stream_passes_them(model, structure, n, requests):
+    intake, token = model
+    costly = [Asker(intake, structure, n) for _ in range(requests)]
+    quick, counts = Asker(intake, {"regex": "( the)+"}), Counter()
+
+    async def run():
+        def arrived(results):
+            assert all(isinstance(mask, bytes) for _, mask in results)
+            counts.update("quick" if job.request is quick else "slow" for job, _ in results)
+            if any(job.request is quick for job, _ in results) and counts["quick"] < 5:
+                masks.compute(quick.jobs(token))
+            elif counts["quick"] == 5 and not passed.done():
+                passed.set_result((counts["slow"], masks.coming))
+            if counts["slow"] == 128:
+                over.set()
+
+        lanes, passed, over = Lanes(), asyncio.Future(), asyncio.Event()
+        masks = Masks(lanes, arrived)
+        masks.compute([job for asker in (*costly, quick) for job in asker.jobs(token)])
+        async with asyncio.timeout(120):
+            await over.wait()
+            lanes.close()
+            return await passed
+
+    slow_by_then, coming = asyncio.run(run())
+    assert slow_by_then < 128 and not coming
+
+
+def matchers_held(constraints):
+    """Those that only these keep alive are found through their own attributes."""
+    owners = [*constraints, *(each.rules.grammar for each in constraints)]
+    return {id(value) for owner in owners for value in vars(owner).values() if isinstance(value, LLMatcher)}
+
+
+def test_a_request_holds_no_compiled_grammar_until_it_has_a_token(model):
+    intake, token = model
+    asker = Asker(intake, {"regex": "( the){2}"}, 3)
+    assert not matchers_held(asker.constraints)
+    # Others push its grammar out of the cache meanwhile.
+    for count in range(10):
+        Asker(intake, {"regex": f"a{{{count + 1}}}"})
+    for _ in range(2):
+        asker.constraints[0].advance(token)
+    assert asker.constraints[0].finished and len(matchers_held(asker.constraints)) == 2
+
+
+def test_the_samples_of_a_request_share_a_bound_on_their_automata(model):
+    intake, token = model
+
+    def follow(n):
+        constraint = Asker(intake, {"regex": "[a-z ]*[aeiou][a-z ]{24}"}, n).constraints[0]
+        for _ in range(6):
+            constraint.advance(token)
+
+    follow(1)
+    with pytest.raises(InvalidArgument, match=r"too many states.*lower n"):
+        follow(128)
