@@ -89,6 +89,7 @@ class Ours(Side):
     def start(self) -> None:
         ports = claim_ports(_HOST, dict.fromkeys(["http", "grpc", "metrics", *["openai"] * self._gateway], 0))
         self._metrics_address = f"{_HOST}:{ports['metrics']}"
+        self.address = f"{_HOST}:{ports['grpc']}"
         self._repository = tempfile.TemporaryDirectory()
         folder = Path(self._repository.name)
         version = write_model(folder, "llm", self._settings, "bulkhead" if self._watched else "python")
@@ -102,7 +103,7 @@ class Ours(Side):
             self.tree.wait_until(lambda: _answers(ports["openai"], "/health"))
             self.target = OpenAiTarget(f"http://{_HOST}:{ports['openai']}")
         else:
-            self.target = GrpcTarget(f"{_HOST}:{ports['grpc']}")
+            self.target = GrpcTarget(self.address)
 
     def settle(self) -> None:
         assert self.tree

@@ -1,0 +1,282 @@
+"""Each stated limit at its maximum, alone and in pairs, beside two small streams. See docs/performance.md.
+
+    python load_tests/costly_requests.py                      # everything
+    python load_tests/costly_requests.py alone 'pair:*+n' queue:choices
+
+The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from itertools import combinations, count
+from pathlib import Path
+from typing import Any
+
+from rig.costly import ENDLESS_TEMPLATE, LIMITS, PROMPTS, Costly, Shape, combine
+from rig.sides import Ours
+
+from bulkhead import hub, limits
+from bulkhead.cli.terminal import say
+from bulkhead.client import AsyncClient, Request
+from bulkhead.client.wire import streaming_method
+from bulkhead.engine.text import Tokenizer
+from bulkhead.errors import BulkheadError
+from bulkhead.prompts import Chat
+from bulkhead.settings import parse_settings
+
+MOST_EXTRA_WAIT_S = 1.0
+MOST_STUB_MB = 1000
+_LONG_CONTEXT = 131_072
+_ALONE_S, _PAIR_S = 90.0, 4.0
+_MOST_QUEUED = 12_000
+_QUEUED = ("text", "json", "context", "n", "bad-words", "biases", "allowed-ids", "choices")
+_SMALL = {"max_tokens": 4, "ignore_eos": True, "temperature": 0}
+_SMALL_SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+_HEADER = "| Case | Outcome | Chat waits | Grammar waits | Stub | Met |\n|---|---|---|---|---|---|"
+
+CASES = [
+    *(f"alone:{name}" for name in LIMITS),
+    *(f"pair:{one}+{other}" for one, other in combinations(LIMITS, 2)),
+    *(f"queue:{name}" for name in _QUEUED),
+    *(f"long:{name}" for name in PROMPTS),
+    *(f"long:{name}+context" for name in ("text", "token-ids", "messages")),
+]
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    outcome: str
+    expected: bool
+    extra_waits_s: tuple[float, ...]
+    """Of the small chat and the small grammar stream. Behind a full queue they wait their turn."""
+    stub_mb: float
+    restarts: int
+
+    @property
+    def met(self) -> bool:
+        in_time = all(wait <= MOST_EXTRA_WAIT_S for wait in self.extra_waits_s)
+        return self.expected and in_time and self.stub_mb < MOST_STUB_MB and not self.restarts
+
+    def line(self) -> str:
+        waits = [f"{wait:+.2f} s" for wait in self.extra_waits_s] or ["", ""]
+        outcome = self.outcome + f"; {self.restarts} restarts" * bool(self.restarts)
+        cells = [self.case, outcome, *waits, f"{self.stub_mb:,.0f} MB", "yes" if self.met else "NO"]
+        return f"| {' | '.join(cells)} |"
+
+
+class Trials:
+    """The cases on one server. Each kind of client has its own connection."""
+
+    def __init__(self, side: Ours, shape: Shape) -> None:
+        self._side, self._shape, self._stub = side, shape, side.stub()
+        self._small, self._costly = AsyncClient(side.address), AsyncClient(side.address)
+        self._numbers, self._draws = count(), random.Random(0)
+        self._usual_s = [0.0, 0.0]
+        self._peak_mb = 0.0
+
+    async def run(self, cases: list[str]) -> list[Result]:
+        async with self._small, self._costly:
+            watching = asyncio.create_task(self._watch_memory())
+            # The first round starts the sandboxes and indexes the vocabulary.
+            rounds = [await asyncio.gather(*map(self._small_wait, (0, 1))) for _ in range(8)][1:]
+            self._usual_s = list(map(statistics.median, zip(*rounds, strict=True)))
+            say("Alone, the small chat waits {:.2f} s and the grammar stream {:.2f} s".format(*self._usual_s))
+            results = []
+            for case in cases:
+                started = time.monotonic()
+                results.append(await self._run(case))
+                say(f"{results[-1].line()} {time.monotonic() - started:.1f} s")
+            watching.cancel()
+        return results
+
+    async def _run(self, case: str) -> Result:
+        kind, _, names = case.partition(":")
+        restarts, self._peak_mb = self._restarts(), 0.0
+        waits: list[float] = []
+        if kind == "queue":
+            outcome, expected = await self._fill_queue(names)
+        else:
+            requests = combine([LIMITS[name](self._shape, self._draws) for name in names.split("+")])
+            # Encoding takes this process long enough to be mistaken for the server's delay.
+            messages = [self._encode(each) for each in requests]
+            sent = self._send_all(requests, messages, _ALONE_S if kind == "alone" else _PAIR_S)
+            (outcome, expected), waits = await self._beside_small_streams(sent)
+        return Result(case, outcome, expected, tuple(waits), self._peak_mb, self._restarts() - restarts)
+
+    def _encode(self, costly: Costly) -> Any:
+        return costly.request(self._shape).message(self._costly.model)
+
+    async def _beside_small_streams(self, work: Coroutine[Any, Any, Any]) -> tuple[Any, list[float]]:
+        task = asyncio.create_task(work)
+
+        async def repeat(which: int) -> float:
+            waits = [await self._small_wait(which)]
+            while not task.done():
+                waits.append(await self._small_wait(which))
+            return max(waits) - self._usual_s[which]
+
+        waits = await asyncio.gather(*map(repeat, (0, 1)))
+        return await task, waits
+
+    async def _small_wait(self, which: int) -> float:
+        """The longest that a new small request waits for a response, be it the first or a later one."""
+        number = next(self._numbers)
+        if which:
+            # A new schema each time, so that it is compiled too.
+            structure = {"json": _SMALL_SCHEMA | {"title": str(number)}}
+            request = Request(f"{number}. A city, as JSON:", _SMALL | {"structured_outputs": structure})
+        else:
+            request = Request(Chat([{"role": "user", "content": f"{number}. Name a city."}]), _SMALL)
+        answer = await self._small.generate(request)
+        return max(answer.first_token_s, answer.longest_pause_s)
+
+    async def _send_all(self, requests: list[Costly], messages: list[Any], most_s: float) -> tuple[str, bool]:
+        errors = await asyncio.gather(*(self._send(message, most_s) for message in messages))
+        await self._until_idle(small_ones=2)
+        expected = all(
+            not error or any(part in error for part in each.refusals)
+            for each, error in zip(requests, errors, strict=True)
+        )
+        words = {None: f"cancelled after {most_s:g} s", "": "served"}
+        return "; ".join(words.get(error) or str(error)[:110] for error in errors), expected
+
+    async def _send(self, message: Any, most_s: float) -> str | None:
+        """Its error, which is empty if it was served, or None if it was still running."""
+        call = streaming_method(self._costly.channel)(message)
+        try:
+            async with asyncio.timeout(most_s):
+                return "".join([response.error_message async for response in call])
+        except TimeoutError:
+            return None
+        finally:
+            call.cancel()
+
+    async def _fill_queue(self, name: str) -> tuple[str, bool]:
+        calls: list[asyncio.Task[str | None]] = []
+        errors: list[str] = []
+        message = None
+        while not errors and len(calls) < _MOST_QUEUED:
+            if message is None or name == "choices":
+                costly = LIMITS[name](self._shape, self._draws)
+                # Long answers keep the rows taken.
+                lasting = costly.sampling | ({} if costly.fills_context else {"max_tokens": 1000})
+                message = self._encode(replace(costly, sampling=lasting))
+            calls.append(asyncio.create_task(self._send(message, _ALONE_S)))
+            calls[-1].add_done_callback(
+                lambda call: call.cancelled() or errors.extend(filter(None, [call.result()]))
+            )
+            # The stub takes requests in turn, so its refusal of this one means that it has taken the other.
+            await self._send(Request("a", {"n": 0}).message(self._costly.model), _ALONE_S)
+        held = sum(not call.done() for call in calls)
+        await asyncio.sleep(1)
+        for call in calls:
+            call.cancel()
+        await self._until_idle(small_ones=0)
+        full = bool(errors) and all("the queue is full" in error for error in errors)
+        return f"full with {held:,} requests" if full else (errors or ["never full"])[0][:110], full
+
+    async def _until_idle(self, small_ones: int) -> None:
+        async with asyncio.timeout(_ALONE_S):
+            while True:
+                page = await asyncio.to_thread(self._side.metrics)
+                if (
+                    sum(page.total(f"bulkhead_requests_{kind}") for kind in ("running", "waiting"))
+                    <= small_ones
+                ):
+                    return
+                await asyncio.sleep(0.1)
+
+    def _restarts(self) -> int:
+        return int(self._side.metrics().total("bulkhead_restarts_total"))
+
+    async def _watch_memory(self) -> None:
+        while True:
+            self._peak_mb = max(self._peak_mb, self._stub.memory_info().rss / 1e6)
+            await asyncio.sleep(0.02)
+
+
+@contextmanager
+def _checkpoint(model: str, length: int | None) -> Iterator[tuple[Path, Shape]]:
+    """The model's own files, with a template that a client can keep busy, and perhaps a longer context."""
+    settings = parse_settings({"model": model})
+    source = hub.fetch_metadata(settings)
+    hub.fetch_tokenizer(settings)
+    hub.fetch_weights(settings, False)
+    tokenizer = Tokenizer.load(source)
+    config = json.loads((source / "config.json").read_text())
+    config["max_position_embeddings"] = length or config["max_position_embeddings"]
+    template = source / "chat_template.jinja"
+    own = template.read_text() if template.exists() else tokenizer.files.config["chat_template"]
+    changed = {"config.json": json.dumps(config), template.name: ENDLESS_TEMPLATE + own}
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in changed.items():
+            Path(folder, name).write_text(text)
+        for file in source.iterdir():
+            if file.name not in changed:
+                Path(folder, file.name).symlink_to(file.resolve())
+        yield Path(folder), Shape(config["max_position_embeddings"], tokenizer.size)
+
+
+def run(model: str, length: int | None, cases: list[str]) -> list[Result]:
+    async def trials() -> list[Result]:
+        return await Trials(side, shape).run(cases)
+
+    with _checkpoint(model, length) as (folder, shape):
+        side = Ours(
+            {"model": str(folder), "max_model_len": shape.length, "max_logprobs": limits.MAX_LOGPROBS}
+        )
+        try:
+            with side.turn():
+                return asyncio.run(trials())
+        finally:
+            side.stop()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog=f"limits: {', '.join(LIMITS)}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "cases",
+        nargs="*",
+        metavar="CASE",
+        help="alone, pair, queue, long, or a pattern of cases (default: all)",
+    )
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    options = parser.parse_args()
+    chosen: set[str] = set()
+    for pattern in options.cases or ["*"]:
+        if not (found := [c for c in CASES if fnmatchcase(c, pattern) or c.startswith(f"{pattern}:")]):
+            parser.error(f"no case matches {pattern!r}; they are named as alone:n and pair:n+biases are")
+        chosen.update(found)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    results: list[Result] = []
+    for length in (None, _LONG_CONTEXT):
+        if cases := [case for case in CASES if case in chosen and case.startswith("long:") == bool(length)]:
+            results += run(options.model, length, cases)
+    print(_HEADER, *(result.line() for result in results), sep="\n")
+    return int(not all(result.met for result in results))
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (BulkheadError, OSError) as error:
+        say(str(error) or "the server did not become idle")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
