@@ -24,7 +24,6 @@ from bulkhead.errors import BulkheadError
 from bulkhead.flat_logprobs import FlatLogprobs
 from bulkhead.messages import Ranked
 from bulkhead.outputs import RequestOutput, SampleOutput
-from bulkhead.prompts import Prompt
 from bulkhead.sampling_params import SamplingParams
 
 Listener = Callable[[RequestOutput | BulkheadError], None]
@@ -48,7 +47,7 @@ class Sample:
 class Request:
     id: str
     number: int
-    prompt: Prompt | PackedPrompt
+    prompt: PackedPrompt
     params: SamplingParams
     listener: Listener
     stream: bool
