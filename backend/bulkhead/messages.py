@@ -25,6 +25,8 @@ class Inspect(Struct, tag=True):
 
     settings: Settings
     folder: str
+    configs: dict[str, str] = {}
+    """The first ranks' `Inspected.configs`, for ranks that will attach. They then read no file."""
 
 
 class Load(Struct, tag=True):
@@ -163,6 +165,8 @@ class Inspected(Struct, tag=True):
     max_step_tokens: int
     rendezvous: str
     """From rank 0, where it waits for the others."""
+    configs: dict[str, str] = {}
+    """The configuration files, by name."""
 
 
 class Loaded(Struct, tag=True):
@@ -179,6 +183,8 @@ class Loaded(Struct, tag=True):
     """False for a base model with no output layer."""
     notes: list[str] = []
     """Lines for the log."""
+    manifest: bytes = b""
+    """From rank 0: what ranks that attach need to know of the weights' files."""
 
 
 class Ranked(Struct, array_like=True, gc=False):

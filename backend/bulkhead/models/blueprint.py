@@ -65,8 +65,15 @@ def _unless_dense_only(scheme: Scheme | None) -> Scheme | None:
 
 class Blueprint:
     def __init__(
-        self, description: Description, folder: Path, settings: Settings, share: Share, kernels: Kernels
+        self,
+        description: Description,
+        folder: Path,
+        settings: Settings,
+        share: Share,
+        kernels: Kernels,
+        manifest: bytes = b"",
     ) -> None:
+        """With an earlier one's `manifest`, it reads no file, and can lay out but not fill."""
         description.check_ranks(share.ranks)
         self.description, self.settings, self.share, self.kernels = description, settings, share, kernels
         self.layers = layers_of(description, share.stage, share.stages)
@@ -80,7 +87,7 @@ class Blueprint:
         if dummy:
             self._checkpoint = checkpoint.RandomCheckpoint(PLAIN_DTYPES[description.dtype])
         else:
-            self._checkpoint = checkpoint.StoredCheckpoint(folder, settings.load_format)
+            self._checkpoint = checkpoint.StoredCheckpoint(folder, settings.load_format, manifest)
         self._rounding = (description.stored_scheme if dummy else None) or description.load_scheme
         probes = [f"{names.tokens}.weight", f"{names.layer.format(0)}{names.attention_norm}.weight"]
         found = (p for p in (*names.prefixes, "") if any(p + probe in self._checkpoint for probe in probes))
@@ -136,6 +143,9 @@ class Blueprint:
             f"{names.unused}|{layouts.UNUSED}" if model.stored_scheme else names.unused
         )
         return weights
+
+    def manifest(self) -> bytes:
+        return self._checkpoint.manifest()
 
     def fill(self, weights: Weights, tick: Tick) -> None:
         try:

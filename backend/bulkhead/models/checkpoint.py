@@ -13,6 +13,7 @@ from torch import Tensor
 
 from bulkhead import files, values
 from bulkhead.errors import InvalidArgument, NotFound
+from bulkhead.models.manifest import read_manifest, write_manifest
 from bulkhead.models.tensor_files import Entry, list_tensors
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -32,16 +33,22 @@ class Checkpoint(ABC):
     def refuse_surplus(self, unused: str) -> None:
         """Raise if a tensor was not taken, unless its name matches this pattern."""
 
+    def manifest(self) -> bytes:
+        return b""
+
 
 def _type_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 class StoredCheckpoint(Checkpoint):
-    def __init__(self, folder: Path, load_format: str) -> None:
-        self._listing, paths = _find_files(folder, load_format)
+    def __init__(self, folder: Path, load_format: str, manifest: bytes = b"") -> None:
         self._entries: dict[str, Entry] = {}
         self._taken: set[str] = set()
+        if manifest:
+            self._listing, self._entries = folder, read_manifest(manifest, folder)
+            return
+        self._listing, paths = _find_files(folder, load_format)
         for path in paths:
             for entry in list_tensors(path):
                 if (other := self._entries.setdefault(entry.name, entry)) is not entry:
@@ -52,6 +59,9 @@ class StoredCheckpoint(Checkpoint):
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
+
+    def manifest(self) -> bytes:
+        return write_manifest(self._entries.values())
 
     def take(self, name: str, *shapes: tuple[int, ...], dtypes: Collection[torch.dtype] = FLOATS) -> Entry:
         if name not in self._entries:

@@ -41,8 +41,9 @@ class Fleet:
         await group.connect()
         return group
 
-    async def inspect(self, group: Group) -> Inspected:
-        command = Inspect(self._settings, path_text(self.folder))
+    async def inspect(self, group: Group, attach: bool = False) -> Inspected:
+        configs = self.inspected.configs if attach and self.inspected else {}
+        command = Inspect(self._settings, path_text(self.folder), configs)
         answer: Inspected = (await group.ask(command, self._settings.startup_timeout_s))[0]
         self.inspected = self.inspected or answer
         if answer.model != self.inspected.model:
@@ -63,7 +64,7 @@ class Fleet:
         return answer
 
     async def prepare(self, group: Group, attach: bool) -> None:
-        await self.load(group, (await self.inspect(group)).rendezvous, attach)
+        await self.load(group, (await self.inspect(group, attach)).rendezvous, attach)
 
     async def probe(self, group: Group) -> None:
         await group.ask(Probe(), self._settings.hang_timeout_s)

@@ -99,6 +99,7 @@ class Loader:
             timings=timings,
             generates=blueprint.generates,
             notes=[*blueprint.description.notes, *self._device.notes],
+            manifest=b"" if self._command.attach or self._device.place.rank else blueprint.manifest(),
         )
 
     def _require_equal_steps(self) -> None:

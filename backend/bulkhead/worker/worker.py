@@ -24,6 +24,7 @@ from bulkhead.messages import (
 )
 from bulkhead.models import families
 from bulkhead.models.blueprint import Blueprint
+from bulkhead.models.config_files import ConfigFiles
 from bulkhead.models.parallel import Share
 from bulkhead.models.stages import check_stages
 from bulkhead.worker.collectives.peers import Collectives
@@ -72,7 +73,8 @@ class Worker:
     def inspect(self, command: Inspect) -> Inspected:
         self.settings = settings = command.settings
         self._folder = to_path(command.folder)
-        self._description = families.describe(self._folder, settings)
+        configs = ConfigFiles(self._folder, command.configs)
+        self._description = families.describe(configs, settings)
         self._description.check_ranks(settings.tensor_parallel_size)
         check_stages(self._description, settings.pipeline_parallel_size)
         facts = self._description.facts()
@@ -86,7 +88,7 @@ class Worker:
             raise Unsupported("quantization = 'int16' is only for the CPU; remove it, or set device to cpu")
         self._step_tokens = settings.max_num_batched_tokens or self.device.step_tokens
         self._listener, address = listen(self.place)
-        return Inspected(facts, self.device.name, self._step_tokens, address)
+        return Inspected(facts, self.device.name, self._step_tokens, address, configs.saved)
 
     def load(self, command: Load) -> Loaded:
         rendezvous = Rendezvous(self.place, command.rendezvous, self._listener, self.settings, self.board)
@@ -94,7 +96,8 @@ class Worker:
         self.collectives = Collectives(rendezvous, self.device, kernels, self.board)
         stage, index = divmod(self.place.rank, self.settings.tensor_parallel_size)
         share = Share(index, self.settings.tensor_parallel_size, stage, self.settings.pipeline_parallel_size)
-        blueprint = Blueprint(self._description, self._folder, self.settings, share, kernels)
+        manifest = command.earlier.manifest if command.attach and command.earlier else b""
+        blueprint = Blueprint(self._description, self._folder, self.settings, share, kernels, manifest)
         facts = self._description.facts()
         loader = Loader(blueprint, facts, self.collectives, self._lifeline, self._step_tokens, command)
         self.runner, loaded = loader.load()
