@@ -4,7 +4,7 @@ import json
 import os
 import signal
 import threading
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import psutil
@@ -136,6 +136,25 @@ def test_death_of_the_process_that_forks_ranks_is_a_swap(rig):
     assert [call.result().token_ids for call in calls] == undisturbed
     wait_until(lambda: rig.metric("bulkhead_restarts_total", cause="crash"))
     rig.settle()
+
+
+def test_death_of_its_replacement_too_gets_another_try(rig):
+    assert load_with(rig)[0] == 200
+    undisturbed, calls, stub = rig.run_streams(), rig.open_streams(), rig.stub()
+    first = psutil.Process(rig.rank_pids()[0]).parent()
+    first.kill()
+
+    def replacement():
+        with suppress(psutil.Error):
+            return [c for c in stub.children() if c != first and "bulkhead.worker.main" in c.cmdline()]
+
+    (second,) = wait_until(replacement, what="a new process to fork ranks")
+    second.suspend()
+    assert not second.children(), "it has finished its start"
+    second.kill()
+    rig.orders.release()
+    assert [call.result().token_ids for call in calls] == undisturbed
+    wait_until(lambda: "rank 0 cannot be started" in rig.log, what="the log line")
 
 
 def test_copy_that_an_open_stream_keeps_neither_holds_the_gauges_nor_unloads_its_successor(rig):

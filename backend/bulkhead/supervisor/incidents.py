@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from bulkhead.errors import InvalidArgument
 from bulkhead.files import locate, path_text, read_bytes, to_path
@@ -70,7 +70,7 @@ class Incident(Struct, kw_only=True):
     outcome: str = ""
     duration_s: float = 0.0
     """From noticing the fault to the outcome."""
-    stack: str | None = None
+    stack: str | UnsetType = UNSET
     """Of the engine's loop, if that is what is stuck."""
 
     def finding(self) -> str:
