@@ -79,7 +79,8 @@ class Core:
         if (timeout_s := request.params.timeout_s) is not None:
             error = DeadlineExceeded(f"the request did not finish within its timeout_s of {timeout_s:g}")
             request.timer = self._loop.call_at(request.arrived + timeout_s, self.end, request, error)
-        reading = adapter and self._model.adapters.acquire(adapter, request.number, request.params.priority)
+        adapters = self._model.adapters
+        reading = adapters.acquire(adapter, request.number, request.params.priority) if adapter else None
         self._reception.receive(request, reading)
 
     def _enqueue(self, request: Request, prepared: Prepared, adapter: AdapterFile | None) -> None:
