@@ -21,6 +21,8 @@ _CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
     "Gemma": {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>", "pad_token": "<pad>"},
 }
 _CLASS_OF_MODEL = {"gpt2": "GPT2", "opt": "GPT2", "qwen": "Qwen2", "gemma": "Gemma"}
+# The classes for which transformers 4 lets add_bos_token override tokenizer.json.
+_FOLLOW_ADD_BOS = ("Llama", "CodeLlama", "Gemma", "Cohere", "GPTNeoX")
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -80,7 +82,11 @@ class TokenizerFiles:
         self._add_tokens(backend)
         backend.encode_special_tokens = bool(self.config.get("split_special_tokens"))
         if self._file != "tokenizer.json":
-            self._frame(backend)
+            start = self.config.get("add_bos_token", self._file == "tokenizer.model")
+            self._frame(backend, bos=start, eos=self.config.get("add_eos_token"))
+        elif self._lacks_start(backend):
+            self._frame(backend, bos=True)
+            self.single_start = backend.token_to_id(self.named_tokens["bos_token"])
         return backend
 
     def _from_merges(self, path: Path) -> tokenizers.Tokenizer:
@@ -122,13 +128,17 @@ class TokenizerFiles:
             if token.content not in present or "added_tokens_decoder" not in self.config:
                 backend.add_special_tokens([present.get(token.content, token)])
 
-    def _frame(self, backend: tokenizers.Tokenizer) -> None:
-        """Start and end tokens. A tokenizer.json says this for itself."""
-        usual = {"bos": self._file == "tokenizer.model", "eos": False}
+    def _lacks_start(self, backend: tokenizers.Tokenizer) -> bool:
+        """Some makers left the start token out of tokenizer.json, since transformers 4 put it in."""
+        asked = self.config.get("add_bos_token") and "bos_token" in self.named_tokens
+        return bool(asked) and self._kind in _FOLLOW_ADD_BOS and not backend.num_special_tokens_to_add(False)
+
+    def _frame(self, backend: tokenizers.Tokenizer, **wanted: object) -> None:
+        """Have a text begin with `bos` and end with `eos`, if wanted and if there are such tokens."""
         ends = {
             end: self.named_tokens[f"{end}_token"]
-            for end in usual
-            if self.config.get(f"add_{end}_token", usual[end]) and f"{end}_token" in self.named_tokens
+            for end in wanted
+            if wanted[end] and f"{end}_token" in self.named_tokens
         }
         backend.post_processor = processors.TemplateProcessing(
             single=[part for part in ("bos", "$A", "eos") if part == "$A" or part in ends],
