@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
+from typing import final
 
 from bulkhead.engine.adapter_files import AdapterFile
 from bulkhead.errors import BulkheadError, Cancelled, Unavailable
@@ -19,6 +20,7 @@ from bulkhead.files import path_text
 from bulkhead.values import show
 
 
+@final
 @dataclass(eq=False)
 class AdapterSource:
     """What a name stood for when it was added. Only the cache changes it."""

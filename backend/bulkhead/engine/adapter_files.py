@@ -2,12 +2,13 @@
 
 import hashlib
 import math
+import mmap
 import os
 import re
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import safetensors
@@ -38,7 +39,7 @@ _HARMLESS = {
 _IDLE_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 _HEADER_BYTES = 16 << 20
 # What Python's objects take for one module, beside its matrices.
-_MODULE_BYTES = 512
+_MODULE_BYTES = 1024
 # A model that also sees images wraps its text model, and transformers has changed how. An adapter may be
 # trained on either, or on the text model without its head, so only what follows these prefixes counts.
 _WRAPPER = re.compile(r"^(?:model\.)?(?:language_model\.)?(?:model\.|transformer\.)?")
@@ -137,7 +138,10 @@ def _read_pairs(
     except safetensors.SafetensorError as error:
         raise InvalidArgument(f"{path.name} is damaged ({values.show(str(error))}); copy it again") from None
     pairs: dict[str, dict[str, AdapterTensor]] = {}
-    for name in sorted(name for name in tensors if not _VISION.match(name)):
+    names = sorted(name for name in tensors if not _VISION.match(name))
+    # A mapping of its own goes back to the system at an eviction. Pieces of a thread's heap would not.
+    free = memoryview(mmap.mmap(-1, 1 + sum(len(tensors[name]["data"]) for name in names), mmap.MAP_PRIVATE))
+    for name in names:
         # Each is let go as soon as it is copied.
         tensor = tensors.pop(name)
         if not (parts := _TENSOR_NAME.fullmatch(name)):
@@ -148,9 +152,9 @@ def _read_pairs(
         if np.any(np.frombuffer(tensor["data"], bits) & exponent == exponent):
             raise InvalidArgument(f"the tensor {name[:200]!r} holds NaN or infinity")
         rows, columns = tensor["shape"]
-        pairs.setdefault(parts[1], {})[parts[2]] = AdapterTensor(
-            dtype, (rows, columns), bytes(tensor["data"])
-        )
+        data, free = free[: len(tensor["data"])], free[len(tensor["data"]) :]
+        data[:] = tensor["data"]
+        pairs.setdefault(parts[1], {})[parts[2]] = AdapterTensor(dtype, (rows, columns), cast(bytes, data))
     if tensors and not pairs:
         raise Unsupported("it changes only the vision tower, and only text is served")
     if not pairs:
