@@ -20,6 +20,12 @@ PROMPT = random_prompt(10)
 NEVER_ENDS = {"allowed_token_ids": list(range(90)), "seed": 1}
 
 
+@pytest.fixture(scope="module")
+def engine(start):
+    with start(limit_answers=True) as engine:
+        yield engine
+
+
 def generate(engine, prompt=PROMPT, **rules):
     return engine.generate(prompt, SamplingParams(**rules), progress=False, return_errors=True)[0]
 
@@ -84,6 +90,12 @@ def test_an_answer_that_is_sure_to_be_too_large_takes_no_step(engine, monkeypatc
     engine.take_records()
     assert isinstance(generate(engine, **{"logprobs": 0, "max_tokens": 400} | rules), InvalidArgument)
     assert engine.take_records()[-1].queue_s is None
+
+
+def test_a_programs_own_engine_gives_an_answer_of_any_size(cramped, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ANSWER_BYTES", 100)
+    monkeypatch.setattr(limits, "MAX_HELD_ANSWER_BYTES", 100)
+    assert generate(cramped, logprobs=5, prompt_logprobs=5, ignore_eos=True).finished
 
 
 def test_a_request_with_no_max_tokens_that_stops_early_is_served(engine, monkeypatch):

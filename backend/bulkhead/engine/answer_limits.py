@@ -14,12 +14,14 @@ _ADVICE = "stream it, or lower n, logprobs or max_tokens"
 class AnswerLimits:
     """For the engine loop. `end` ends a request with an error."""
 
-    def __init__(self, end: Callable[[Request, BulkheadError], None]) -> None:
-        self._end = end
+    def __init__(self, end: Callable[[Request, BulkheadError], None], enforced: bool) -> None:
+        self._end, self._enforced = end, enforced
         self._held = HeldAnswers[Request]()
 
     def admit(self, request: Request, prepared: Prepared) -> None:
         """End a request whose answer is sure to be too large. One that may stop early gets its chance."""
+        if not self._enforced:
+            return
         params, least = request.params, AnswerSize()
         if params.prompt_logprobs is not None:
             least.add_tokens(len(prepared.prompt_ids) - 1, params.prompt_logprobs)
@@ -34,7 +36,7 @@ class AnswerLimits:
 
     def review(self, request: Request) -> None:
         """After its answer has grown. This may end the request, or another that holds more."""
-        if request.stream or request.ended:
+        if request.stream or request.ended or not self._enforced:
             return
         if request.undelivered.sent_bytes > limits.MAX_ANSWER_BYTES:
             return self._end(request, too_large(_ADVICE))

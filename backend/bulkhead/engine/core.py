@@ -47,7 +47,9 @@ _SLOW_STEP_S = 0.15
 
 
 class Core:
-    def __init__(self, settings: Settings, model: Model, supervisor: Supervisor, gate: Gate) -> None:
+    def __init__(
+        self, settings: Settings, model: Model, supervisor: Supervisor, gate: Gate, limit_answers: bool
+    ) -> None:
         self._settings, self._model, self._supervisor, self._gate = settings, model, supervisor, gate
         self._loop = asyncio.get_running_loop()
         self._seed = secrets.randbits(64) if settings.seed is None else settings.seed
@@ -66,7 +68,7 @@ class Core:
             self._convict,
         )
         self._convictions = Convictions()
-        self._answers = AnswerLimits(self.end)
+        self._answers = AnswerLimits(self.end, limit_answers)
         self._requests: dict[int, Request] = {}
         self._flights: deque[list[Entry]] = deque()
         self._masks = Masks(self.lanes, self._take_masks)
