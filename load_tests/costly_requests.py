@@ -23,7 +23,7 @@ from itertools import combinations, count
 from pathlib import Path
 from typing import Any
 
-from rig.costly import ENDLESS_TEMPLATE, LIMITS, PROMPTS, Costly, Shape, combine
+from rig.costly import ENDLESS_TEMPLATE, LIMITS, PAIRED, PROMPTS, Costly, Shape, combine
 from rig.sides import Ours
 
 from bulkhead import hub, limits
@@ -38,19 +38,21 @@ from bulkhead.settings import parse_settings
 MOST_EXTRA_WAIT_S = 1.0
 MOST_STUB_MB = 1000
 _LONG_CONTEXT = 131_072
-_ALONE_S, _PAIR_S = 90.0, 4.0
+_PATIENCE_S = 120.0
 _MOST_QUEUED = 12_000
-_QUEUED = ("text", "json", "context", "n", "bad-words", "biases", "allowed-ids", "choices")
+_QUEUED = ("text", "context", "answer", "lists", "n+allowed-ids", "choices")
 _SMALL = {"max_tokens": 4, "ignore_eos": True, "temperature": 0}
 _SMALL_SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 _HEADER = "| Case | Outcome | Chat waits | Grammar waits | Stub | Met |\n|---|---|---|---|---|---|"
 
 CASES = [
     *(f"alone:{name}" for name in LIMITS),
-    *(f"pair:{one}+{other}" for one, other in combinations(LIMITS, 2)),
+    *(f"pair:{one}+{other}" for one, other in combinations(PAIRED, 2)),
+    "pair:embedding+context",
     *(f"queue:{name}" for name in _QUEUED),
     *(f"long:{name}" for name in PROMPTS),
     *(f"long:{name}+context" for name in ("text", "token-ids", "messages")),
+    "long:characters+messages",
 ]
 
 
@@ -79,8 +81,8 @@ class Result:
 class Trials:
     """The cases on one server. Each kind of client has its own connection."""
 
-    def __init__(self, side: Ours, shape: Shape) -> None:
-        self._side, self._shape, self._stub = side, shape, side.stub()
+    def __init__(self, side: Ours, shape: Shape, watch_s: float) -> None:
+        self._side, self._shape, self._watch_s, self._stub = side, shape, watch_s, side.stub()
         self._small, self._costly = AsyncClient(side.address), AsyncClient(side.address)
         self._numbers, self._draws = count(), random.Random(0)
         self._usual_s = [0.0, 0.0]
@@ -108,12 +110,16 @@ class Trials:
         if kind == "queue":
             outcome, expected = await self._fill_queue(names)
         else:
-            requests = combine([LIMITS[name](self._shape, self._draws) for name in names.split("+")])
+            requests = self._make(names)
             # Encoding takes this process long enough to be mistaken for the server's delay.
             messages = [self._encode(each) for each in requests]
-            sent = self._send_all(requests, messages, _ALONE_S if kind == "alone" else _PAIR_S)
+            to_the_end = kind == "alone" and names != "embedding"
+            sent = self._send_all(requests, messages, _PATIENCE_S if to_the_end else self._watch_s)
             (outcome, expected), waits = await self._beside_small_streams(sent)
         return Result(case, outcome, expected, tuple(waits), self._peak_mb, self._restarts() - restarts)
+
+    def _make(self, names: str) -> list[Costly]:
+        return combine([LIMITS[name](self._shape, self._draws) for name in names.split("+")])
 
     def _encode(self, costly: Costly) -> Any:
         return costly.request(self._shape).message(self._costly.model)
@@ -169,16 +175,16 @@ class Trials:
         message = None
         while not errors and len(calls) < _MOST_QUEUED:
             if message is None or name == "choices":
-                costly = LIMITS[name](self._shape, self._draws)
+                (costly,) = self._make(name)
                 # Long answers keep the rows taken.
-                lasting = costly.sampling | ({} if costly.fills_context else {"max_tokens": 1000})
+                lasting = ({} if costly.fills_context else {"max_tokens": 1000}) | costly.sampling
                 message = self._encode(replace(costly, sampling=lasting))
-            calls.append(asyncio.create_task(self._send(message, _ALONE_S)))
+            calls.append(asyncio.create_task(self._send(message, _PATIENCE_S)))
             calls[-1].add_done_callback(
                 lambda call: call.cancelled() or errors.extend(filter(None, [call.result()]))
             )
             # The stub takes requests in turn, so its refusal of this one means that it has taken the other.
-            await self._send(Request("a", {"n": 0}).message(self._costly.model), _ALONE_S)
+            await self._send(Request("a", {"n": 0}).message(self._costly.model), _PATIENCE_S)
         held = sum(not call.done() for call in calls)
         await asyncio.sleep(1)
         for call in calls:
@@ -188,7 +194,7 @@ class Trials:
         return f"full with {held:,} requests" if full else (errors or ["never full"])[0][:110], full
 
     async def _until_idle(self, small_ones: int) -> None:
-        async with asyncio.timeout(_ALONE_S):
+        async with asyncio.timeout(_PATIENCE_S):
             while True:
                 page = await asyncio.to_thread(self._side.metrics)
                 if (
@@ -229,11 +235,11 @@ def _checkpoint(model: str, length: int | None) -> Iterator[tuple[Path, Shape]]:
         yield Path(folder), Shape(config["max_position_embeddings"], tokenizer.size)
 
 
-def run(model: str, length: int | None, cases: list[str]) -> list[Result]:
+def run(options: argparse.Namespace, length: int | None, cases: list[str]) -> list[Result]:
     async def trials() -> list[Result]:
-        return await Trials(side, shape).run(cases)
+        return await Trials(side, shape, options.seconds).run(cases)
 
-    with _checkpoint(model, length) as (folder, shape):
+    with _checkpoint(options.model, length) as (folder, shape):
         side = Ours(
             {"model": str(folder), "max_model_len": shape.length, "max_logprobs": limits.MAX_LOGPROBS}
         )
@@ -257,6 +263,12 @@ def main() -> int:
         help="alone, pair, queue, long, or a pattern of cases (default: all)",
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=2.5,
+        help="after which a pair or a long case is cancelled (default: 2.5)",
+    )
     options = parser.parse_args()
     chosen: set[str] = set()
     for pattern in options.cases or ["*"]:
@@ -267,7 +279,7 @@ def main() -> int:
     results: list[Result] = []
     for length in (None, _LONG_CONTEXT):
         if cases := [case for case in CASES if case in chosen and case.startswith("long:") == bool(length)]:
-            results += run(options.model, length, cases)
+            results += run(options, length, cases)
     print(_HEADER, *(result.line() for result in results), sep="\n")
     return int(not all(result.met for result in results))
 

@@ -219,3 +219,8 @@ LIMITS: dict[str, Callable[[Shape, random.Random], Costly]] = {
     ),
 }
 """Each call gives a new grammar, so that none is found among those already compiled."""
+_LISTS = ("stop", "stop-ids", "bad-words", "biases", "allowed-ids")
+LIMITS["lists"] = lambda shape, draws: combine([LIMITS[name](shape, draws) for name in _LISTS])[0]
+PAIRED = [name for name in LIMITS if name not in (*_LISTS, "characters", "lora-name", "embedding")]
+"""The five lists go together, which halves the pairs. Two of the others are refused before any work,
+and an embedding's work is that of `context`."""

@@ -1,5 +1,7 @@
 """No request keeps the others from their share of the steps and the rows."""
 
+from functools import partial
+
 from bulkhead import SamplingParams
 from bulkhead.engine.sequence import Sequence
 from bulkhead.messages import Sampling
@@ -21,11 +23,25 @@ def test_short_prompt_overtakes_long_ones_which_go_one_by_one():
     assert all(s.tokens == expected(s.tokens[:-1], 1) for s in sim.finished)
 
 
-def test_long_prompt_keeps_to_its_chunk_and_a_short_one_need_not():
+def test_long_prompt_keeps_to_its_chunk_and_a_short_one_to_two():
     sim = Simulation(step_tokens=16, blocks=60)
     sim.arrive([0] * 80, 1)
     sim.arrive([1] * 10, 1)
-    assert [entry.length for entry in sim.scheduler.schedule(chunk=lambda position: 3)] == [3, 10]
+    sim.arrive([2] * 5, 1)
+    assert [entry.length for entry in sim.scheduler.schedule(chunk=lambda position: 3)] == [3, 6, 5]
+
+
+def test_later_samples_of_a_request_share_one_chunk_and_all_finish():
+    sim = Simulation(rows=16, step_tokens=64, blocks=100)
+    sim.scheduler.schedule = partial(sim.scheduler.schedule, chunk=lambda position: 4)
+    for index in range(10):
+        sim.scheduler.add(Sequence(-1, index, [1, 2], 5, Sampling(0, 2)))
+    sim.arrive([2], 3)
+    assert sim.send().counts == [2, 2, 2, 1]
+    sim.run_out()
+    assert sorted(sequence.tokens for sequence in sim.finished) == sorted(
+        [expected([2], 3), *[expected([1, 2], 3)] * 10]
+    )
 
 
 def test_samples_leave_rows_to_a_later_request_and_are_not_overtaken_beyond_those():

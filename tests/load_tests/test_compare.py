@@ -112,3 +112,11 @@ def test_a_row_without_its_peer_is_refused():
 def test_the_paced_worker_serves_the_overload_run(tiny_llama):
     ran = run("overload.py", "memory", "--requests=200", "--model", tiny_llama)
     assert "after 200 requests against 2" in ran.stdout, ran.stderr
+
+
+def test_the_costly_requests_are_within_their_limits_and_fill_the_queue(tiny_llama):
+    served = ["alone:lists", "pair:context+choices", "pair:token-ids+logprobs"]
+    ran = run("costly_requests.py", *served, "queue:text", "--seconds=60", "--model", tiny_llama)
+    # The waits decide the exit status, and depend on the machine.
+    assert all(f"| {case} | served |" in ran.stdout for case in served), ran.stderr
+    assert "| queue:text | full with" in ran.stdout

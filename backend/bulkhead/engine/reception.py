@@ -9,7 +9,7 @@ from bulkhead.engine.adapter_files import AdapterFile
 from bulkhead.engine.constraints import Constraint
 from bulkhead.engine.intake import Intake, Prepared
 from bulkhead.engine.lanes import Lane, Lanes, guarded, tier_for
-from bulkhead.engine.packed_prompts import SerializedChat, pack, size_of
+from bulkhead.engine.packed_prompts import SerializedChat, size_of
 from bulkhead.engine.request import Request
 from bulkhead.engine.request_size import rules_source_bytes
 from bulkhead.errors import BulkheadError
@@ -44,7 +44,7 @@ class Reception:
         """The rules come first: the gate can estimate their size, but not that of a rendered chat."""
 
         def compiled(constraints: list[Constraint]) -> None:
-            prompt = pack(request.prompt)
+            prompt = request.prompt
             lane: Lane = "chat" if isinstance(prompt, SerializedChat) else "text"
             size = size_of(prompt) + len(request.params.allowed_token_ids or ())
             self._run(request, lane, size, lambda tier: self._prepare(request, constraints, tier), prepared)
@@ -99,6 +99,6 @@ class Reception:
     def _prepare(self, request: Request, constraints: list[Constraint], tier: int) -> Prepared:
         if request.embeds:
             return Prepared(self._intake.prepare_embedding(request.prompt, tier), 1, frozenset(), [])
-        prepared = self._intake.prepare_prompt(pack(request.prompt), request.params, constraints, tier)
+        prepared = self._intake.prepare_prompt(request.prompt, request.params, constraints, tier)
         request.params = self._intake.compact(request.params)
         return prepared

@@ -96,7 +96,7 @@ class Scheduler:
     def schedule(
         self, in_flight: bool = False, masks_coming: bool = False, chunk: Callable[[int], int] | None = None
     ) -> list[Entry]:
-        """The next step, which may be empty. `chunk` bounds a long prefill's tokens, given its position."""
+        """The next step, which may be empty. `chunk` gives one request's share of it at a position."""
         stages = self._capacity.stages
         if self._alone is not None and in_flight:
             return []
@@ -108,20 +108,37 @@ class Scheduler:
         budget, preemptions = self._capacity.step_tokens, self.preemptions
         # In a pipeline each step takes a share of the sequences, so that every stage has work.
         share = -(-(len(self.running) + min(self.waiting, len(self._free_rows))) // stages)
+        fork_tokens: dict[int, int] = {}
         at = 0
         while at < len(self.running) and len(entries) < share:
             sequence = self.running[at]
             at += 1
             # One token is kept back for each later sequence, so that a long prompt stalls no stream.
             room = budget - (len(self.running) - at)
-            if entry := self._advance(sequence, self._chunk(sequence, room, chunk)):
+            if entry := self._advance_fairly(sequence, room, chunk, fork_tokens):
                 entries.append(entry)
                 budget -= entry.length
         while budget and len(entries) < share and self.preemptions == preemptions and (new := self._admit()):
-            if entry := self._advance(new, self._chunk(new, budget, chunk)):
+            if entry := self._advance_fairly(new, budget, chunk, fork_tokens):
                 entries.append(entry)
                 budget -= entry.length
         return entries
+
+    def _advance_fairly(
+        self, sequence: Sequence, room: int, chunk: Callable[[int], int] | None, fork_tokens: dict[int, int]
+    ) -> Entry | None:
+        """`fork_tokens` is what the later samples of each request may still take of this step."""
+        if sequence.long_prefill or not chunk or sequence.clientless:
+            return self._advance(sequence, self._chunk(sequence, room, chunk))
+        if not sequence.index:
+            # A prompt that is a little over a chunk is not worth a second step.
+            is_prompt = len(sequence.tokens) - sequence.scheduled > 1
+            return self._advance(sequence, min(room, 2 * chunk(sequence.scheduled)) if is_prompt else room)
+        if (left := fork_tokens.get(sequence.number)) is None:
+            left = chunk(sequence.scheduled)
+        entry = self._advance(sequence, min(room, left))
+        fork_tokens[sequence.number] = left - (entry.length if entry else 0)
+        return entry
 
     def _chunk(self, sequence: Sequence, room: int, chunk: Callable[[int], int] | None) -> int:
         """Long prefills share half of a step if shorter prompts want the rest, and otherwise all of it."""
