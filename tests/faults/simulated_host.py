@@ -6,7 +6,7 @@ An hour of faults then takes a moment, and a seed repeats a run exactly.
 import asyncio
 import selectors
 import socket
-from collections import deque
+from collections import deque, namedtuple
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from itertools import count, islice
@@ -22,6 +22,9 @@ VOCABULARY, LENGTH = 50_000, 256
 ORDINARY = range(1000, VOCABULARY)
 """The tokens that ranks sample. Tests give the others their meanings."""
 STEP_S = 0.02
+
+
+Part = namedtuple("Part", "tokens sampling samples")
 
 
 class _Selector(selectors.DefaultSelector):
@@ -120,7 +123,7 @@ class Rank(RankProcess):
             step.rows, step.positions, step.counts, step.samples, strict=True
         ):
             tokens = [self._last[row] if t == messages.LAST_SAMPLED else t for t in islice(given, length)]
-            parts.append((tokens, self._rules.get(row)))
+            parts.append(Part(tokens, self._rules.get(row), samples))
             for at in range(length - samples, length):
                 self._last[row] = self._host.next_token(tokens[at], position + at)
                 sampled.append(self._last[row])
@@ -179,7 +182,7 @@ class Host(Hosts):
         self._pids = count(1)
 
     def outcome(self, parts):
-        """For a step's (tokens, sampling) by sequence: its seconds, or `crash`, `hang` or `raise`."""
+        """For a step's `Part`s: its seconds, or `crash`, `hang` or `raise`."""
         return STEP_S
 
     def next_token(self, token, position):

@@ -38,10 +38,10 @@ class TryingHost(Host):
         if self.mishaps or (self.sickness and self.chance.random() < self.odds):
             self.own_faults += 1
             return self.mishaps.pop() if self.mishaps else self.sickness
-        seen = {token for tokens, _ in parts for token in tokens}
-        rules = Counter(round(sampling.temperature, 3) for _, sampling in parts)
+        seen = {token for part in parts for token in part.tokens}
+        rules = Counter(round(part.sampling.temperature, 3) for part in parts)
         # LATE does harm only in a step of one token, so computing it as a prompt would hide it.
-        if CRASH in seen or any(tokens == [LATE] for tokens, _ in parts):
+        if CRASH in seen or any(part.tokens == [LATE] for part in parts):
             return "crash"
         if HANG in seen or rules[POISON_TOGETHER] > 2:
             return "hang"
@@ -274,6 +274,50 @@ def test_convicted_work_is_refused_for_a_while_whatever_its_priority(tmp_path):
         assert (is_conviction(await client.send(engine)), restarts(engine)) == (True, 8)
 
     assert simulate(tmp_path, TryingHost(), story, standby=False)[1] is None
+
+
+@pytest.mark.parametrize("sick", [False, True], ids=["one request's", "any"])
+def test_fault_in_checking_guesses_is_repeated_with_them(tmp_path, sick):
+    host = TryingHost()
+    host.next_token = lambda token, position: token
+    host.outcome = lambda parts: (
+        "crash" if any(p.samples > 1 and (sick or p.tokens[0] == ORDINARY[0]) for p in parts) else STEP_S
+    )
+
+    async def story(engine):
+        for length in range(5, 10):
+            client = Client("innocent", random.Random(0))
+            client.prompt = [ORDINARY[0]] * length
+            assert isinstance(await client.send(engine, patience_s=2.5 * STEP_S), Cancelled)
+            await settle(engine)
+            assert is_conviction(await client.send(engine))
+
+    _, failure = simulate(tmp_path, host, story, speculative_config={"method": "ngram"})
+    assert "the host is at fault" in failure.reason if sick else failure is None
+
+
+def test_unlucky_draw_convicts_one_request_and_its_twins_only_if_it_recurs_with_no_success(tmp_path):
+    host, unlucky, keys = TryingHost(), set(), []
+
+    def outcome(parts):
+        keys.extend(key for key in dict.fromkeys(part.sampling.key for part in parts) if key not in keys)
+        decoding = (part.sampling.key for part in parts if len(part.tokens) == 1)
+        return "crash" if any(key and keys.index(key) in unlucky for key in decoding) else STEP_S
+
+    host.outcome = outcome
+    client = Client("innocent", random.Random(0))
+    client.prompt, client.params = list(ORDINARY[:5]), SamplingParams()
+
+    async def story(engine):
+        unlucky.add(1)
+        await asyncio.gather(*(client.send(engine) for _ in range(4)))
+        assert sorted(map(is_conviction, client.outcomes)) == [False, False, False, True]
+        assert (await client.send(engine)).finished
+        unlucky.update(range(100))
+        for expected in (8, 12, 12):
+            assert (is_conviction(await client.send(engine)), restarts(engine)) == (True, expected)
+
+    assert simulate(tmp_path, host, story)[1] is None
 
 
 def test_table_of_convictions_is_bounded():

@@ -39,6 +39,7 @@ def control_sequences(
     prompt = list(islice(cycle(tokens), max(length - _STEPS, 1)))
     sampling = Sampling(0, len(prompt), temperature=float(any(w.sequence.sampling.temperature for w in lost)))
     salt, chunk_ends = chance.randbytes(16), longest.sequence.chunk_ends
+    guessed = max((len(g) for work in lost for g in work.sequence.lost_guesses.values()), default=0)
     return [
         Sequence(
             CONTROL,
@@ -49,6 +50,7 @@ def control_sequences(
             salt=salt,
             clientless=True,
             chunk_ends=chunk_ends,
+            lost_guesses={len(prompt): tokens[-1:] * guessed},
         )
         for index in range(len(lost))
     ]

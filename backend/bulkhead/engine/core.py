@@ -20,7 +20,7 @@ from bulkhead.engine.intake import Prepared
 from bulkhead.engine.lanes import Lanes
 from bulkhead.engine.masks import MaskJob, MaskResults, Masks
 from bulkhead.engine.model import Model
-from bulkhead.engine.quarantine import Quarantine
+from bulkhead.engine.quarantine import Conviction, Quarantine
 from bulkhead.engine.reception import Reception
 from bulkhead.engine.request import Request, Sample
 from bulkhead.engine.scheduler import Entry, Scheduler
@@ -40,8 +40,9 @@ _NOT_FINITE = "the model's output for this request is not finite; a wider dtype 
 _ALL_MASKED = "no token can be chosen: the request's rules forbid every token, or its logits are not finite"
 _CONVICTED = (
     "this request brought the model's ranks down each time that it ran, also alone, and other work did not; "
-    f"do not send it again: it is refused for {REFUSED_S // 60} minutes"
+    "do not send it again"
 )
+_REFUSED = f"{_CONVICTED}: it is refused for {REFUSED_S // 60} minutes"
 _SLOW_STEP_S = 0.15
 """Nothing is sent ahead of so slow a step. That would gain little, and double an arrival's wait."""
 
@@ -94,7 +95,7 @@ class Core:
         request.begin(prepared, self._model.tokenizer)
         work = fingerprint(request, adapter)
         if self._convictions.holds(work, self._loop.time()):
-            return self.end(request, BulkheadError(_CONVICTED))
+            return self.end(request, BulkheadError(_REFUSED))
         self._answers.admit(request, prepared)
         if request.ended:
             return
@@ -103,6 +104,7 @@ class Core:
             salt = secrets.token_bytes(16) if request.params.n > 1 else None
         sample = request.add_sample(self._seed, adapter, salt)
         sample.sequence.fingerprint = work
+        sample.sequence.draws_anew = request.params.seed is None and request.params.temperature > 0
         if request.embeds:
             first, count = self._model.pooling.span(len(request.prompt_ids))
             sample.sequence.observed = range(first, first + count)
@@ -238,7 +240,7 @@ class Core:
             request.add_sample(self._seed, eldest.adapter, eldest.salt) for _ in range(1, request.params.n)
         ]
         for sample in others:
-            sample.sequence.fingerprint = eldest.fingerprint
+            sample.sequence.fingerprint, sample.sequence.draws_anew = eldest.fingerprint, eldest.draws_anew
             self.scheduler.add(sample.sequence)
         return [MaskJob(request, sample, None) for sample in others if sample.constraint]
 
@@ -269,6 +271,7 @@ class Core:
         if request.ended:
             return
         if not request.unfinished:
+            self._convictions.clear(request.samples[0].sequence.fingerprint)
             self.end(request, request.take_output())
         elif request.stream:
             self._tell(request, request.take_output())
@@ -292,10 +295,14 @@ class Core:
         self._flights.clear()
         return self._quarantine.fault(lost, silent_s)
 
-    def _convict(self, work: bytes) -> None:
-        self._convictions.add(work, self._loop.time())
-        for request in [r for r in self._requests.values() if r.samples[0].sequence.fingerprint == work]:
-            self.end(request, BulkheadError(_CONVICTED))
+    def _convict(self, conviction: Conviction) -> None:
+        number, work, by_chance = conviction
+        self._convictions.add(work, self._loop.time(), by_chance)
+        for request in list(self._requests.values()):
+            if request.number == number or (
+                not by_chance and request.samples[0].sequence.fingerprint == work
+            ):
+                self.end(request, BulkheadError(_CONVICTED))
 
     def resume(self, kept_cache: bool) -> None:
         self._quarantine.resume(kept_cache)

@@ -24,12 +24,17 @@ def fingerprint(request: Request, adapter: AdapterFile | None) -> bytes:
 class Convictions:
     def __init__(self) -> None:
         self._until: dict[bytes, float] = {}
+        """0 for work that has been convicted once, in a way that may not recur."""
 
-    def add(self, convicted: bytes, now: float) -> None:
-        self._until.pop(convicted, None)
-        self._until[convicted] = now + REFUSED_S
+    def add(self, work: bytes, now: float, by_chance: bool = False) -> None:
+        again = self._until.pop(work, None) is not None
+        self._until[work] = now + REFUSED_S if again or not by_chance else 0
         if len(self._until) > _KEPT:
             del self._until[next(iter(self._until))]
 
-    def holds(self, arriving: bytes, now: float) -> bool:
-        return now < self._until.get(arriving, now)
+    def clear(self, work: bytes) -> None:
+        """It has been completed, so it need not bring the ranks down."""
+        self._until.pop(work, None)
+
+    def holds(self, work: bytes, now: float) -> bool:
+        return now < self._until.get(work, now)

@@ -31,6 +31,8 @@ class _Suspect:
     fingerprint: bytes
     samples: dict[int, LostWork] = field(default_factory=dict)
     strikes: int = 0
+    by_chance: bool = False
+    """Its last strike came after tokens that the same request may not draw again."""
 
 
 @dataclass(slots=True)
@@ -42,6 +44,13 @@ class _OpenFault:
     """The same for the steps that have since done the lost work."""
     recurred: bool = False
     """Several of its suspects were together in two faults."""
+
+
+class Conviction(NamedTuple):
+    number: int
+    fingerprint: bytes
+    by_chance: bool
+    """If so, it does not extend to other requests with this fingerprint."""
 
 
 class _Separation(NamedTuple):
@@ -57,9 +66,9 @@ class Quarantine:
         vocabulary: int,
         max_model_len: int,
         settled: Callable[[Verdict], None],
-        convicted: Callable[[bytes], None],
+        convicted: Callable[[Conviction], None],
     ) -> None:
-        """`settled` hears of each fault whose cause is now known, and `convicted` of a fingerprint."""
+        """`settled` hears of each fault whose cause is now known."""
         self._scheduler, self._vocabulary, self._max_model_len = scheduler, vocabulary, max_model_len
         self._settled, self._convicted = settled, convicted
         self._suspects: dict[int, _Suspect] = {}
@@ -98,6 +107,7 @@ class Quarantine:
         self._faults.append(fault)
         if self._batch:
             self._accused.strikes += 1
+            self._accused.by_chance = any(map(_follows_a_draw, lost))
             self._begin_control()
             return Suspicion(undecided=True, last_strike=self._accused.strikes == _STRIKES)
         if repeated:
@@ -111,6 +121,8 @@ class Quarantine:
         work = suspect.samples.setdefault(sequence.index, LostWork(sequence, entry.position, end))
         work.start, work.end, work.redone = min(work.start, entry.position), max(work.end, end), False
         work.sequence.chunk_ends |= {entry.position}
+        if entry.guesses:
+            work.sequence.lost_guesses[end - len(entry.guesses)] = entry.guesses
         return work
 
     def resume(self, kept_cache: bool) -> None:
@@ -133,7 +145,7 @@ class Quarantine:
         sequence = entry.sequence
         if sequence.number == CONTROL:
             # What the model would sample might be the very token that brings it down.
-            sampled = sequence.tokens[: len(sampled)]
+            sampled = sequence.tokens[:1] * len(sampled)
         self._scheduler.commit(entry, sampled)
         spoiled = NOT_FINITE in sampled
         if (
@@ -208,15 +220,16 @@ class Quarantine:
                 self._settle(fault, Verdict("combination" if at_once else "host"))
             self._separate()
         elif self._accused.strikes >= _STRIKES:
-            self._convict(self._accused.fingerprint)
+            self._convict(self._accused)
         self._next_turn()
 
-    def _convict(self, fingerprint: bytes) -> None:
-        for suspect in [s for s in self._suspects.values() if s.fingerprint == fingerprint]:
+    def _convict(self, accused: _Suspect) -> None:
+        alike = [s for s in self._suspects.values() if s.fingerprint == accused.fingerprint]
+        for suspect in [accused] if accused.by_chance else alike:
             self._release(suspect)
             self._faults = [fault for fault in self._faults if suspect.number not in fault.suspects]
         self._settled(Verdict("request"))
-        self._convicted(fingerprint)
+        self._convicted(Conviction(accused.number, accused.fingerprint, accused.by_chance))
 
     def _separate(self) -> None:
         """Of the requests that failed together the last time too, the later half waits for the earlier."""
@@ -226,6 +239,11 @@ class Quarantine:
         if len(again) > 1:
             first, waiting = set(again[: len(again) // 2]), set(again[len(again) // 2 :])
             self._separations.append(_Separation([s for s in alive if s.number in first], waiting))
+
+
+def _follows_a_draw(entry: Entry) -> bool:
+    sequence = entry.sequence
+    return sequence.draws_anew and entry.position + entry.length > sequence.sampling.prompt_length
 
 
 def _without_client(ended: Sequence) -> Sequence:

@@ -155,6 +155,8 @@ class Scheduler:
     def _advance(self, sequence: Sequence, budget: int) -> Entry | None:
         position, known = sequence.scheduled, len(sequence.tokens)
         guesses, sequence.guesses = sequence.guesses, []
+        if sequence.lost_guesses and not sequence.awaited:
+            guesses = sequence.lost_guesses.get(known, guesses)
         if sequence.awaited:
             # The ranks can feed a sampled token forward, unless it needs a mask or is on another stage.
             if sequence.constrained or self._capacity.stages > 1:

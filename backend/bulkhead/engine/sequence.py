@@ -59,10 +59,14 @@ class Sequence:
 
     fingerprint: bytes = b""
     """Its request's."""
+    draws_anew: bool = False
+    """It samples with no seed, so another request with its fingerprint gets other tokens."""
     clientless: bool = False
     """It runs only to explain a fault, and its tokens go nowhere."""
     chunk_ends: frozenset[int] = frozenset()
     """Where steps that were lost began. No chunk crosses these, so the steps repeat as they were."""
+    lost_guesses: dict[int, list[int]] = field(default_factory=dict)
+    """The guesses that those steps checked, by the position of the first."""
 
     @property
     def precedence(self) -> tuple[int, int, int]:
