@@ -296,6 +296,25 @@ def test_fault_in_checking_guesses_is_repeated_with_them(tmp_path, sick):
     assert "the host is at fault" in failure.reason if sick else failure is None
 
 
+def test_lost_step_is_repeated_at_its_size_although_others_arrive(tmp_path):
+    host = TryingHost()
+    host.outcome = lambda parts: (
+        "crash" if any(len(p.tokens) > 20 and p.sampling.logprobs for p in parts) else STEP_S
+    )
+
+    async def story(engine):
+        for seed in range(5):
+            large, small = (Client("innocent", random.Random(seed)) for _ in range(2))
+            large.prompt, large.params = list(ORDINARY[seed : seed + 150]), SamplingParams(logprobs=1)
+            sending = asyncio.create_task(large.send(engine))
+            await asyncio.sleep(STEP_S / 2)
+            await asyncio.gather(*(small.send(engine) for _ in range(10)))
+            assert is_conviction(await sending)
+            small.check(host)
+
+    assert simulate(tmp_path, host, story, max_restarts=1)[1] is None
+
+
 def test_unlucky_draw_convicts_one_request_and_its_twins_only_if_it_recurs_with_no_success(tmp_path):
     host, unlucky, keys = TryingHost(), set(), []
 

@@ -1,11 +1,11 @@
 """The control of a fault's experiment: made-up work of the size of what was lost."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import cycle, islice
 
 from bulkhead.engine.forked_tokens import ForkedTokens
-from bulkhead.engine.sequence import Sequence
+from bulkhead.engine.sequence import LostEntry, Sequence
 from bulkhead.messages import Sampling
 
 CONTROL = -1
@@ -22,6 +22,7 @@ class LostWork:
     sequence: Sequence
     start: int
     end: int
+    entries: dict[int, LostEntry] = field(default_factory=dict)
     redone: bool = False
 
 
@@ -38,8 +39,11 @@ def control_sequences(
     length = min(longest.end + _STEPS, max_model_len)
     prompt = list(islice(cycle(tokens), max(length - _STEPS, 1)))
     sampling = Sampling(0, len(prompt), temperature=float(any(w.sequence.sampling.temperature for w in lost)))
-    salt, chunk_ends = chance.randbytes(16), longest.sequence.chunk_ends
-    guessed = max((len(g) for work in lost for g in work.sequence.lost_guesses.values()), default=0)
+    salt = chance.randbytes(16)
+    # The first repeats the chunks of the longest. Then all take a step together, with as many guesses.
+    chunks = {at: LostEntry(0, entry.length, []) for at, entry in longest.entries.items() if at < len(prompt)}
+    guessed = max(len(entry.guesses) for work in lost for entry in work.entries.values())
+    together = {len(prompt): LostEntry(1, 1 + guessed, tokens[-1:] * guessed)}
     return [
         Sequence(
             CONTROL,
@@ -49,8 +53,7 @@ def control_sequences(
             sampling,
             salt=salt,
             clientless=True,
-            chunk_ends=chunk_ends,
-            lost_guesses={len(prompt): tokens[-1:] * guessed},
+            lost_entries=together if index else chunks | together,
         )
         for index in range(len(lost))
     ]

@@ -291,7 +291,7 @@ class Core:
 
     def interrupt(self, silent_s: float) -> Suspicion:
         self._ranks_ready = False
-        lost = [entry for flight in self._flights for entry in flight]
+        lost = list(self._flights)
         self._flights.clear()
         return self._quarantine.fault(lost, silent_s)
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from bulkhead.engine.control import CONTROL, LostWork, control_sequences
 from bulkhead.engine.scheduler import Entry, Scheduler
-from bulkhead.engine.sequence import Sequence
+from bulkhead.engine.sequence import LostEntry, Sequence
 from bulkhead.messages import NOT_FINITE
 from bulkhead.supervisor.ladder import Suspicion, Verdict
 
@@ -42,8 +42,8 @@ class _OpenFault:
     """How long the ranks had shown no progress. 0 unless it was a hang."""
     redone_silent_s: float = 0.0
     """The same for the steps that have since done the lost work."""
-    recurred: bool = False
-    """Several of its suspects were together in two faults."""
+    untried_together: bool = False
+    """Its suspects go on to run alone, which cannot clear their combination."""
 
 
 class Conviction(NamedTuple):
@@ -76,7 +76,7 @@ class Quarantine:
         self._batch: list[LostWork] = []
         """What the second fault lost. While there is any, suspects run one at a time."""
         self._control: list[Sequence] = []
-        self._failed_controls = 0
+        self._failed_controls = self._lost_steps = 0
         self._last_combination: set[int] = set()
         self._separations: list[_Separation] = []
         self._chance = random.Random(0)
@@ -95,7 +95,8 @@ class Quarantine:
         """While suspects run one at a time, the one whose turn it is."""
         return next(iter(self._suspects.values()))
 
-    def fault(self, lost: list[Entry], silent_s: float) -> Suspicion:
+    def fault(self, steps: list[list[Entry]], silent_s: float) -> Suspicion:
+        lost = [entry for step in steps for entry in step]
         if not lost:
             return Suspicion()
         if self._control:
@@ -103,7 +104,7 @@ class Quarantine:
             self._begin_control()
             return Suspicion(failed_controls=self._failed_controls)
         fault, repeated = _OpenFault({entry.sequence.number for entry in lost}, silent_s), self.is_open
-        works = {id(work): work for work in map(self._suspect, lost)}
+        works = {id(work): work for step in steps for work in self._suspect_all(step)}
         self._faults.append(fault)
         if self._batch:
             self._accused.strikes += 1
@@ -112,17 +113,21 @@ class Quarantine:
             return Suspicion(undecided=True, last_strike=self._accused.strikes == _STRIKES)
         if repeated:
             self._batch, first = list(works.values()), self._faults[0]
-            first.recurred = fault.recurred = len(first.suspects & fault.suspects) > 1
+            first.untried_together = len(first.suspects & fault.suspects) > 1
+            fault.untried_together = len(fault.suspects) > 1
         return Suspicion(undecided=True)
+
+    def _suspect_all(self, step: list[Entry]) -> list[LostWork]:
+        self._lost_steps += 1
+        return [self._suspect(entry) for entry in step]
 
     def _suspect(self, entry: Entry) -> LostWork:
         sequence, end = entry.sequence, entry.position + entry.length
         suspect = self._suspects.setdefault(sequence.number, _Suspect(sequence.number, sequence.fingerprint))
         work = suspect.samples.setdefault(sequence.index, LostWork(sequence, entry.position, end))
         work.start, work.end, work.redone = min(work.start, entry.position), max(work.end, end), False
-        work.sequence.chunk_ends |= {entry.position}
-        if entry.guesses:
-            work.sequence.lost_guesses[end - len(entry.guesses)] = entry.guesses
+        work.entries[entry.position] = LostEntry(self._lost_steps, entry.length, entry.guesses)
+        work.sequence.lost_entries = work.entries
         return work
 
     def resume(self, kept_cache: bool) -> None:
@@ -181,7 +186,7 @@ class Quarantine:
             # Half, since work that only just missed its deadline may well be faster the next time.
             if 0 < fault.silent_s <= 2 * fault.redone_silent_s:
                 self._settle(fault, Verdict("slow", fault.redone_silent_s))
-            elif not fault.recurred:
+            elif not fault.untried_together:
                 self._settle(fault, Verdict("host"))
         self._next_turn()
 
@@ -192,6 +197,7 @@ class Quarantine:
     def _release(self, suspect: _Suspect) -> None:
         del self._suspects[suspect.number]
         for work in suspect.samples.values():
+            work.sequence.lost_entries = {}
             if work.sequence.clientless and not work.sequence.ended:
                 self._scheduler.remove(work.sequence)
 

@@ -104,7 +104,33 @@ class Scheduler:
         patient = (in_flight or masks_coming) and stages == 1 and not self.waiting
         if patient and all(sequence.constrained for sequence in self.running):
             return []
+        # A request that runs alone repeats its lost step once all its samples are back at that place.
+        repeats = [] if self._alone is not None and self._is_catching_up() else self._repeat_lost_step()
+        return repeats or self._fill_step(chunk) or self._repeat_lost_step()
+
+    def _is_catching_up(self) -> bool:
+        return any(queued.lost_entries for queue in self._queues.values() for queued in queue) or any(
+            s.scheduled not in s.lost_entries and s.scheduled < max(s.lost_entries, default=0)
+            for s in self.running
+        )
+
+    def _repeat_lost_step(self) -> list[Entry]:
+        """Nothing else joins it: a smaller or a different step might pass where that one fails."""
+        due = {s: s.lost_entries[s.scheduled] for s in self.running if s.scheduled in s.lost_entries}
+        first = min((lost.step for lost in due.values()), default=0)
         entries: list[Entry] = []
+        budget = self._capacity.step_tokens
+        for sequence, lost in due.items():
+            if lost.step == first and lost.length <= budget and sequence.row >= 0:
+                sequence.guesses = [] if sequence.awaited else lost.guesses
+                if entry := self._advance(sequence, lost.length):
+                    entries.append(entry)
+                    budget -= entry.length
+        return entries
+
+    def _fill_step(self, chunk: Callable[[int], int] | None) -> list[Entry]:
+        entries: list[Entry] = []
+        stages = self._capacity.stages
         budget, preemptions = self._capacity.step_tokens, self.preemptions
         # In a pipeline each step takes a share of the sequences, so that every stage has work.
         share = -(-(len(self.running) + min(self.waiting, len(self._free_rows))) // stages)
@@ -128,6 +154,8 @@ class Scheduler:
         self, sequence: Sequence, room: int, chunk: Callable[[int], int] | None, fork_tokens: dict[int, int]
     ) -> Entry | None:
         """`fork_tokens` is what the later samples of each request may still take of this step."""
+        if sequence.scheduled in sequence.lost_entries:
+            return None
         if sequence.long_prefill or not chunk or sequence.clientless:
             return self._advance(sequence, self._chunk(sequence, room, chunk))
         if not sequence.index:
@@ -155,8 +183,6 @@ class Scheduler:
     def _advance(self, sequence: Sequence, budget: int) -> Entry | None:
         position, known = sequence.scheduled, len(sequence.tokens)
         guesses, sequence.guesses = sequence.guesses, []
-        if sequence.lost_guesses and not sequence.awaited:
-            guesses = sequence.lost_guesses.get(known, guesses)
         if sequence.awaited:
             # The ranks can feed a sampled token forward, unless it needs a mask or is on another stage.
             if sequence.constrained or self._capacity.stages > 1:
@@ -166,8 +192,8 @@ class Scheduler:
             return None
         held = sequence.constrained and sequence.mask is None
         length = min(known - held - position, budget)
-        if sequence.chunk_ends:
-            length = min([length, *(end - position for end in sequence.chunk_ends if end > position)])
+        if sequence.lost_entries:
+            length = min([length, *(at - position for at in sequence.lost_entries if at > position)])
         if length <= 0:
             return None
         samples = int(sequence.generates and position + length == known)

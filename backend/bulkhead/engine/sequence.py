@@ -4,10 +4,18 @@ from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from typing import NamedTuple
 
 from bulkhead.engine.adapter_files import AdapterFile
 from bulkhead.engine.forked_tokens import Tokens
 from bulkhead.messages import Sampling
+
+
+class LostEntry(NamedTuple):
+    step: int
+    """Equal for the entries of one step, and greater for those of a later one."""
+    length: int
+    guesses: list[int]
 
 
 @dataclass(slots=True, eq=False)
@@ -63,10 +71,8 @@ class Sequence:
     """It samples with no seed, so another request with its fingerprint gets other tokens."""
     clientless: bool = False
     """It runs only to explain a fault, and its tokens go nowhere."""
-    chunk_ends: frozenset[int] = frozenset()
-    """Where steps that were lost began. No chunk crosses these, so the steps repeat as they were."""
-    lost_guesses: dict[int, list[int]] = field(default_factory=dict)
-    """The guesses that those steps checked, by the position of the first."""
+    lost_entries: dict[int, LostEntry] = field(default_factory=dict)
+    """Its parts in steps that a fault lost, by position. They are to be repeated just as they were."""
 
     @property
     def precedence(self) -> tuple[int, int, int]:
