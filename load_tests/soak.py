@@ -4,6 +4,7 @@ python load_tests/soak.py --faults 200
 """
 
 import argparse
+import contextlib
 import os
 import random
 import signal
@@ -14,7 +15,6 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import psutil
 
@@ -94,16 +94,19 @@ class Soak:
     def holdings(self) -> dict[str, int]:
         """What an idle server holds."""
 
-        def idle() -> Any:
-            page = fetch_metrics(self.server.metrics_address)
-            busy = sum(page.total(f"bulkhead_requests_{kind}") for kind in ("running", "waiting"))
-            return not busy and page
+        def gauge(name: str) -> float:
+            return fetch_metrics(self.server.metrics_address).total(f"bulkhead_{name}")
 
         self.pids("standby")
-        page = wait_until(idle, PATIENCE_S, "an idle server")
+        wait_until(
+            lambda: not gauge("requests_running") + gauge("requests_waiting"), PATIENCE_S, "no requests"
+        )
+        # Gauges are set one by one, so this one may lag. Blocks that stay taken show in the result.
+        with contextlib.suppress(TimeoutError):
+            wait_until(lambda: not gauge("kv_cache_usage"), 10)
         # The first is Triton itself, whose descriptors include the connections of this script.
         processes = self.server.processes()
-        blocks = page.total("bulkhead_kv_cache_blocks") * (1 - page.total("bulkhead_kv_cache_usage"))
+        blocks = gauge("kv_cache_blocks") * (1 - gauge("kv_cache_usage"))
         # The stub has a file open for a moment several times a second, which is no leak.
         counts = []
         for _ in range(20):
