@@ -57,7 +57,12 @@ def combine(parts: Sequence[Costly]) -> list[Costly]:
     """One request with all the limits, or one for each if they exclude one another."""
     prompts = [part.prompt for part in parts if part.prompt is not None]
     grammars = sum("structured_outputs" in part.sampling for part in parts)
-    if len(prompts) > 1 or grammars > 1 or any(part.alone for part in parts):
+    # A prompt that is not truncated has the length that it has.
+    lengths = sum(
+        part.fills_context or (part.prompt is not None and "truncate_prompt_tokens" not in part.sampling)
+        for part in parts
+    )
+    if max(len(prompts), grammars, lengths) > 1 or any(part.alone for part in parts):
         return list(parts)
     both = Costly(
         next(iter(prompts), None),
