@@ -56,25 +56,24 @@ def test_slow_masks_are_not_waited_for_and_a_quick_stream_passes_them(model, str
             counts.update("quick" if job.request is quick else "slow" for job, _ in results)
             if any(job.request is quick for job, _ in results) and counts["quick"] < 5:
                 masks.compute(quick.jobs(token))
-            elif counts["quick"] == 5 and not passed.done():
-                passed.set_result((counts["slow"], masks.coming))
-            if counts["slow"] == 128:
+            elif counts["quick"] == 5 and not passed:
+                passed.append((counts["slow"], masks.coming))
+            if counts["slow"] == 128 and passed:
                 over.set()
 
-        lanes, passed, over = Lanes(), asyncio.Future(), asyncio.Event()
+        lanes, over = Lanes(), asyncio.Event()
         masks = Masks(lanes, arrived)
         masks.compute([job for asker in (*costly, quick) for job in asker.jobs(token)])
-        async with asyncio.timeout(120):
-            await over.wait()
-            lanes.close()
-            return await passed
+        await asyncio.wait_for(over.wait(), 120)
+        lanes.close()
 
-    slow_by_then, coming = asyncio.run(run())
+    passed = []
+    asyncio.run(run())
+    slow_by_then, coming = passed[0]
     assert slow_by_then < 128 and not coming
 
 
 def matchers_held(constraints):
-    """Those that only these keep alive are found through their own attributes."""
     owners = [*constraints, *(each.rules.grammar for each in constraints)]
     return {id(value) for owner in owners for value in vars(owner).values() if isinstance(value, LLMatcher)}
 
