@@ -32,7 +32,7 @@ MAX_NAME_CHARS = 256
 MAX_CHOICES = 10_000
 MAX_GRAMMAR_BYTES = 256 << 10
 MAX_GRAMMAR_STATES = 250_000
-MAX_REQUEST_GRAMMAR_STATES = 1_000_000
+MAX_GRAMMAR_MEMORY_BYTES = 256 << 20
 """Of the automaton that each sample builds as it goes, and of those of a request's samples together."""
 MAX_ANSWER_BYTES = 64 << 20
 MAX_HELD_ANSWER_BYTES = 128 << 20

@@ -217,7 +217,10 @@ LIMITS: dict[str, Callable[[Shape, random.Random], Costly]] = {
     "choices": _choices,
     "compiling": _compiling,
     "states": lambda shape, draws: _grammar(
-        "cannot be followed", regex=f"[a-z ]*[aeiou][a-z ]{{200}}{_word(draws, 8)}", max_tokens=24
+        "cannot be followed",
+        "the grammars under way",
+        regex=f"[a-z ]*[aeiou][a-z ]{{200}}{_word(draws, 8)}",
+        max_tokens=24,
     ),
     "ambiguous": lambda shape, draws: _grammar(
         "cannot be followed", grammar=f"root ::= s\ns ::= s s | [a-z ] # {_word(draws, 8)}", max_tokens=24

@@ -22,7 +22,7 @@ NEVER_ENDS = {"allowed_token_ids": list(range(90)), "seed": 1}
 
 @pytest.fixture(scope="module")
 def engine(start):
-    with start(limit_answers=True) as engine:
+    with start(limit_memory=True) as engine:
         yield engine
 
 

@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 from llguidance import LLMatcher
 
-from bulkhead import SamplingParams, hub
+from bulkhead import SamplingParams, hub, limits
 from bulkhead.engine.lanes import Lanes
 from bulkhead.engine.masks import MaskJob, Masks
-from bulkhead.errors import InvalidArgument
+from bulkhead.errors import Overloaded
+from bulkhead.machine import return_free_memory
 from bulkhead.settings import parse_settings
 from tests.vocabularies import open_intake
 
@@ -90,14 +91,33 @@ def test_a_request_holds_no_compiled_grammar_until_it_has_a_token(model):
     assert asker.constraints[0].finished and len(matchers_held(asker.constraints)) == 2
 
 
-def test_the_samples_of_a_request_share_a_bound_on_their_automata(model):
+def test_largest_grammars_give_way_when_all_together_take_too_much_memory(model, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_GRAMMAR_MEMORY_BYTES", 8 << 20)
     intake, token = model
+    growing = [Asker(intake, {"regex": "[a-z ]*[aeiou][a-z ]{24}"}) for _ in range(16)]
+    small, outcomes = Asker(intake, {"regex": "( the)+"}), {}
+    for asker in (*growing, small):
+        asker.samples = [job.sample for job in asker.jobs(token)]
+    # Pages that earlier tests have freed would be used with no charge.
+    return_free_memory()
 
-    def follow(n):
-        constraint = Asker(intake, {"regex": "[a-z ]*[aeiou][a-z ]{24}"}, n).constraints[0]
-        for _ in range(6):
-            constraint.advance(token)
+    async def run():
+        def arrived(results):
+            for job, mask in results:
+                outcomes.setdefault(job.request, []).append(mask)
+                job.request.ended |= not isinstance(mask, bytes)
+                if not job.request.ended and (job.request is not small or len(outcomes[small]) < 3):
+                    masks.compute([job])
+            if all(asker.ended for asker in growing):
+                over.set()
 
-    follow(1)
-    with pytest.raises(InvalidArgument, match=r"too many states.*lower n"):
-        follow(128)
+        lanes, over = Lanes(), asyncio.Event()
+        masks = Masks(lanes, arrived, limit_memory=True)
+        masks.compute([job for asker in (small, *growing) for job in asker.jobs(token)])
+        await asyncio.wait_for(over.wait(), 120)
+        lanes.close()
+
+    asyncio.run(run())
+    assert {type(mask) for mask in outcomes[small]} == {bytes}
+    # Left alone, each would grow until its own automaton was full.
+    assert any(isinstance(mask, Overloaded) for asker in growing for mask in outcomes[asker])

@@ -49,7 +49,7 @@ _SLOW_STEP_S = 0.15
 
 class Core:
     def __init__(
-        self, settings: Settings, model: Model, supervisor: Supervisor, gate: Gate, limit_answers: bool
+        self, settings: Settings, model: Model, supervisor: Supervisor, gate: Gate, limit_memory: bool
     ) -> None:
         self._settings, self._model, self._supervisor, self._gate = settings, model, supervisor, gate
         self._loop = asyncio.get_running_loop()
@@ -69,10 +69,10 @@ class Core:
             self._convict,
         )
         self._convictions = Convictions()
-        self._answers = AnswerLimits(self.end, limit_answers)
+        self._answers = AnswerLimits(self.end, limit_memory)
         self._requests: dict[int, Request] = {}
         self._flights: deque[list[Entry]] = deque()
-        self._masks = Masks(self.lanes, self._take_masks)
+        self._masks = Masks(self.lanes, self._take_masks, limit_memory)
         self._ranks_ready = True
         self._pump_is_due = self._last_step_is_slow = False
 
@@ -119,6 +119,7 @@ class Core:
         self._reception.forget(request)
         self._model.adapters.release(request.number)
         self._answers.release(request)
+        self._masks.memory.release(request)
         if request.timer:
             request.timer.cancel()
         for sample in request.samples:

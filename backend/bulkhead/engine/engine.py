@@ -33,7 +33,7 @@ class Engine:
 
     `model` is a hub id or a folder, and `settings` are the keys of `model.json`. `on_failure` is called
     once if recovery fails, after every request has had its error and the ranks are gone.
-    `limit_answers` bounds the size of unstreamed answers, as a server must that takes others' requests.
+    `limit_memory` bounds the memory of answers and grammars, as a server must that takes others' requests.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class Engine:
         name: str | None = None,
         progress: bool = False,
         on_failure: Callable[[Unavailable], None] | None = None,
-        limit_answers: bool = False,
+        limit_memory: bool = False,
         **settings: Any,
     ) -> None:
         if not isinstance(model, Settings):
@@ -54,7 +54,7 @@ class Engine:
         self.settings = model
         self._numbers = count()
         self._life = life = Life(
-            model, name or os.path.basename(model.model.rstrip("/")), progress, on_failure, limit_answers
+            model, name or os.path.basename(model.model.rstrip("/")), progress, on_failure, limit_memory
         )
         self._close = weakref.finalize(self, life.close)
         try:

@@ -105,7 +105,7 @@ class Intake:
             forms += [word for word in params.bad_words if not word.strip()]
             bad_words = BadWords(self._text_for("bad_words").encode_each(forms, False))
         structure = params.structured_outputs
-        grammar = self._grammars.compile(structure, params.n, tier) if structure else None
+        grammar = self._grammars.compile(structure, tier) if structure else None
         rules = Rules(self._sampled_size, self._stop_ids(params), self._eos_ids, grammar, bad_words)
         return [Constraint(rules) for _ in range(params.n)]
 

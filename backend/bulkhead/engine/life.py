@@ -49,9 +49,9 @@ class Life:
         name: str,
         progress: bool,
         on_failure: Callable[[Unavailable], None] | None,
-        limit_answers: bool,
+        limit_memory: bool,
     ) -> None:
-        self._limit_answers = limit_answers
+        self._limit_memory = limit_memory
         self._settings, self._name, self._progress, self._on_failure = settings, name, progress, on_failure
         self.state: State = "loading"
         self.pid = os.getpid()
@@ -136,7 +136,7 @@ class Life:
 
     async def _load(self) -> None:
         self.model = await load_model(self._settings, self._name, self._supervisor, self._progress)
-        self.core = Core(self._settings, self.model, self._supervisor, self.gate, self._limit_answers)
+        self.core = Core(self._settings, self.model, self._supervisor, self.gate, self._limit_memory)
         self.state = "ready"
 
     def end_all(self, error: Unavailable) -> None:

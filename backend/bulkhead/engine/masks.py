@@ -8,9 +8,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from bulkhead.engine.grammar_memory import GrammarMemory, out_of_grammar_memory, touched_bytes
 from bulkhead.engine.lanes import Lanes, guarded
 from bulkhead.engine.request import Request, Sample
 from bulkhead.errors import BulkheadError, Cancelled
+from bulkhead.machine import return_free_memory
 
 _TURN_S = 0.01
 """The CPU time that one request's masks may take before the others have their turn."""
@@ -40,9 +42,12 @@ _Backlog = dict[Request, deque[MaskJob]]
 class Masks:
     """Quick masks come in one batch, for the next step. Slow ones take turns on a thread of their own."""
 
-    def __init__(self, lanes: Lanes, arrived: Callable[[MaskResults], None]) -> None:
+    def __init__(
+        self, lanes: Lanes, arrived: Callable[[MaskResults], None], limit_memory: bool = False
+    ) -> None:
         """`arrived` runs on the loop."""
         self._lanes, self._arrived = lanes, arrived
+        self._limit_memory, self.memory = limit_memory, GrammarMemory()
         self._batches = 0
         self._slow: _Backlog = {}
         self._due: dict[Request, float] = {}
@@ -65,16 +70,26 @@ class Masks:
         self._defer(batch)
 
     def _start(self, tier: int, backlog: _Backlog) -> None:
+        grown: dict[Request, int] = {}
+        returning = self.memory.should_return_memory()
+
+        def work(tier: int) -> MaskResults:
+            if returning:
+                return_free_memory()
+            return _take_turns(backlog, grown)
+
         def done(results: MaskResults | BulkheadError) -> None:
             assert isinstance(results, list)
             if tier == _QUICK:
                 self._batches -= 1
             else:
                 self._slow_is_busy = False
+            for request in self.memory.charge(grown) if self._limit_memory else ():
+                results += [(MaskJob(request, s, None), out_of_grammar_memory()) for s in request.samples]
             self._defer(backlog)
             self._arrived(results)
 
-        self._lanes.run("mask", tier, lambda _: _take_turns(backlog), done)
+        self._lanes.run("mask", tier, work, done)
 
     def _defer(self, backlog: _Backlog) -> None:
         for request, jobs in backlog.items():
@@ -88,17 +103,18 @@ class Masks:
             self._start(_SLOW, {request: self._slow.pop(request)})
 
 
-def _take_turns(backlog: _Backlog) -> MaskResults:
-    """What there is no time for stays in `backlog`."""
+def _take_turns(backlog: _Backlog, grown: dict[Request, int]) -> MaskResults:
+    """What there is no time for stays in `backlog`. `grown` gets the memory that each request took."""
     results: MaskResults = []
     now = time.thread_time()
     end = now + _BATCH_S
-    for jobs in backlog.values():
-        turn_end = min(now + _TURN_S, end)
+    for request, jobs in backlog.items():
+        turn_end, touched = min(now + _TURN_S, end), touched_bytes()
         while jobs and now < turn_end:
             job = jobs.popleft()
             results.append((job, _advance(job)))
             now = time.thread_time()
+        grown[request] = touched_bytes() - touched
     return results
 
 

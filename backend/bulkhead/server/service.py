@@ -136,7 +136,7 @@ class Service:
         self._outbox.watch(stream)
 
     def _start_engine(self) -> Engine:
-        return Engine(self._settings, name=self._name, on_failure=self._on_failure, limit_answers=True)
+        return Engine(self._settings, name=self._name, on_failure=self._on_failure, limit_memory=True)
 
     def _on_failure(self, error: Unavailable) -> None:
         self._failure = error

@@ -26,8 +26,7 @@ def next_tokens(matcher: "LLMatcher") -> tuple[int, bool]:
     allowed = int.from_bytes(matcher.compute_bitmask(), "little")
     if matcher.is_error():
         reason = matcher.get_error().partition("\n")[0][:200]
-        advice = "simplify it, or lower n" if "too many states" in reason else "simplify it"
-        raise InvalidArgument(f"structured_outputs cannot be followed any further: {reason!r}; {advice}")
+        raise InvalidArgument(f"structured_outputs cannot be followed any further: {reason!r}; simplify it")
     return allowed, matcher.is_accepting()
 
 

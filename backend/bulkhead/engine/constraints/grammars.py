@@ -58,15 +58,14 @@ class Grammars:
         self._verdict = lru_cache(_REMEMBERED)(self._try)
         self._compiled = lru_cache(_KEPT_COMPILED)(self._compile)
 
-    def compile(self, structure: StructuredOutputs, samples: int, tier: int) -> Grammar:
+    def compile(self, structure: StructuredOutputs, tier: int) -> Grammar:
         kind, source = next(item for item in structs.asdict(structure).items() if item[1] is not None)
         text, refusal = self._verdict(kind, source, tier)
         if refusal:
             raise InvalidArgument(refusal)
         if not text:
             raise Costly
-        states = min(limits.MAX_GRAMMAR_STATES, limits.MAX_REQUEST_GRAMMAR_STATES // samples)
-        return Grammar(text, partial(self._compiled, kind, text, states))
+        return Grammar(text, partial(self._compiled, kind, text))
 
     def _try(self, kind: str, source: object, tier: int) -> tuple[str, str]:
         """A failure is remembered too: a client that repeats a costly grammar pays for it once."""
@@ -77,9 +76,9 @@ class Grammars:
         except InvalidArgument as error:
             return "", error.reason
 
-    def _compile(self, kind: str, text: str, states: int) -> _Compiled:
+    def _compile(self, kind: str, text: str) -> _Compiled:
         vocabulary, started = self._indexed(), time.thread_time()
-        bounds = LLParserLimits(max_lexer_states=states, verbose_errors=False)
+        bounds = LLParserLimits(max_lexer_states=limits.MAX_GRAMMAR_STATES, verbose_errors=False)
         matcher = LLMatcher(vocabulary, text, log_level=0, limits=bounds)
         if matcher.is_error():
             reason = matcher.get_error().partition("\n")[0][:200]

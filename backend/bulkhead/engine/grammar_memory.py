@@ -1,0 +1,56 @@
+"""Bounds the memory that all grammars together build while they are followed.
+
+llguidance tells nothing of a matcher's size, so a request is charged the pages that its masks touch first.
+"""
+
+import resource
+
+from bulkhead import limits
+from bulkhead.engine.request import Request
+from bulkhead.errors import Overloaded
+
+_WORTH_RETURNING = 4 << 20
+
+
+def touched_bytes() -> int:
+    """By the calling thread, since it began."""
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt * resource.getpagesize()
+
+
+def out_of_grammar_memory() -> Overloaded:
+    return Overloaded(
+        f"the grammars under way take more than {limits.MAX_GRAMMAR_MEMORY_BYTES:,} bytes of memory, and "
+        "this request's takes the most; simplify it, lower n, or try again later"
+    )
+
+
+class GrammarMemory:
+    """For the engine loop."""
+
+    def __init__(self) -> None:
+        self._held: dict[Request, int] = {}
+        self._total = self._freed = 0
+
+    def charge(self, grown: dict[Request, int]) -> list[Request]:
+        """Give the requests that must end. They are the largest, so a small grammar never does."""
+        for request, size in grown.items():
+            if size and not request.ended:
+                self._held[request] = self._held.get(request, 0) + size
+                self._total += size
+        dropped = []
+        while self._total > limits.MAX_GRAMMAR_MEMORY_BYTES:
+            dropped.append(max(self._held, key=self._held.__getitem__))
+            self.release(dropped[-1])
+        return dropped
+
+    def release(self, request: Request) -> None:
+        size = self._held.pop(request, 0)
+        self._total -= size
+        self._freed += size
+
+    def should_return_memory(self) -> bool:
+        """Freed pages that the allocator keeps would be used again with no charge."""
+        if self._freed < _WORTH_RETURNING:
+            return False
+        self._freed = 0
+        return True
