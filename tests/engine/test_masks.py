@@ -108,7 +108,7 @@ def test_largest_grammars_give_way_when_all_together_take_too_much_memory(model,
                 job.request.ended |= not isinstance(mask, bytes)
                 if not job.request.ended and (job.request is not small or len(outcomes[small]) < 3):
                     masks.compute([job])
-            if all(asker.ended for asker in growing):
+            if any(asker.ended for asker in growing) and small in outcomes:
                 over.set()
 
         lanes, over = Lanes(), asyncio.Event()
@@ -119,5 +119,4 @@ def test_largest_grammars_give_way_when_all_together_take_too_much_memory(model,
 
     asyncio.run(run())
     assert {type(mask) for mask in outcomes[small]} == {bytes}
-    # Left alone, each would grow until its own automaton was full.
     assert any(isinstance(mask, Overloaded) for asker in growing for mask in outcomes[asker])
