@@ -40,8 +40,11 @@ class AnswerSize:
     def add_output(self, output: RequestOutput) -> Self:
         for sample in output.outputs:
             self.text_bytes += len(sample.text.encode())
-            self.add_tokens(len(sample.token_ids), _top(sample.flat_logprobs))
-        if scored := output.flat_prompt_logprobs:
+            if sample.held_logprobs is None:
+                self.tokens += len(sample.token_ids)
+            else:
+                self.add_tokens(len(sample.token_ids), _top(sample.flat_logprobs))
+        if output.held_prompt_logprobs is not None and (scored := output.flat_prompt_logprobs):
             self.add_tokens(len(scored), scored.top)
         return self
 

@@ -30,6 +30,7 @@ class SampleOutput:
     logprobs: list[Logprobs] | None = None
     if TYPE_CHECKING:
         flat_logprobs: FlatLogprobs | None = field(init=False)
+        held_logprobs: object = field(init=False)
 
 
 @dataclass(slots=True)
@@ -46,6 +47,7 @@ class RequestOutput:
     """Beside `prompt_logprobs`: the text of the token that they leave out."""
     if TYPE_CHECKING:
         flat_prompt_logprobs: FlatLogprobs | None = field(init=False)
+        held_prompt_logprobs: object = field(init=False)
 
     def extend(self, later: "RequestOutput") -> None:
         """Take in the next output of the same request."""
@@ -54,6 +56,8 @@ class RequestOutput:
             mine.token_ids += new.token_ids
             mine.finish_reason = new.finish_reason
             mine.cumulative_logprob = new.cumulative_logprob
+            if new.held_logprobs is None:
+                continue
             if mine.flat_logprobs is not None and new.flat_logprobs is not None:
                 mine.flat_logprobs.extend(new.flat_logprobs)
             elif mine.logprobs is not None and new.logprobs:
@@ -65,6 +69,7 @@ def _unpack_when_read(owner: type, name: str) -> None:
     """Let a field hold `FlatLogprobs`, as `flat_NAME`, until its first reader gets a list made of them.
 
     The reader's thread then pays for the objects, and not the engine's. The server never makes them.
+    `held_NAME` is whichever form is there, and is the quick way to see that there is none.
     """
     slot = getattr(owner, name)
 
@@ -78,6 +83,7 @@ def _unpack_when_read(owner: type, name: str) -> None:
         return slot.__get__(output)
 
     setattr(owner, name, property(unpacked, slot.__set__))
+    setattr(owner, f"held_{name}", slot)
     setattr(owner, f"flat_{name}", property(flat, slot.__set__))
 
 

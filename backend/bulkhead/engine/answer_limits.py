@@ -35,8 +35,8 @@ class AnswerLimits:
                 self._end(request, too_large(_ADVICE))
 
     def review(self, request: Request) -> None:
-        """After its answer has grown. This may end the request, or another that holds more."""
-        if request.stream or request.ended or not self._enforced:
+        """After an unstreamed answer has grown. This may end the request, or another that holds more."""
+        if request.ended or not self._enforced:
             return
         if request.undelivered.sent_bytes > limits.MAX_ANSWER_BYTES:
             return self._end(request, too_large(_ADVICE))

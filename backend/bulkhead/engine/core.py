@@ -268,7 +268,8 @@ class Core:
         self.scheduler.remove(sample.sequence)
 
     def _deliver(self, request: Request) -> None:
-        self._answers.review(request)
+        if not request.stream:
+            self._answers.review(request)
         if request.ended:
             return
         if not request.unfinished:

@@ -35,9 +35,10 @@ class Sample:
     text: TextStream
     constraint: Constraint | None
     logprobs: FlatLogprobs | None
+    token_ids: "list[int] | array[int]"
+    pieces: list[str] = field(default_factory=list)
     utf8: bytearray = field(default_factory=bytearray)
-    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
-    """These three hold what has not been delivered."""
+    """These four hold what has not been delivered. A stream holds little, and takes the quicker forms."""
     generated: int = 0
     cumulative_logprob: float = 0.0
     finish_reason: str | None = None
@@ -61,6 +62,7 @@ class Request:
     unfinished: int = 0
     prompt_logprobs: FlatLogprobs | None = None
     undelivered: AnswerSize = field(default_factory=AnswerSize)
+    """Meaningful only if it does not stream."""
     pooled: list[float] = field(default_factory=list)
     embedding: list[float] | None = None
     ended: bool = False
@@ -104,7 +106,8 @@ class Request:
         constraint = prepared.constraints[index] if prepared.constraints else None
         sequence.constrained, sequence.generates = constraint is not None, not self.embeds
         text = TextStream(self._tokenizer, self.prompt_ids, params)
-        self.samples.append(Sample(sequence, text, constraint, self._new_logprobs(params.logprobs)))
+        logprobs = self._new_logprobs(params.logprobs)
+        self.samples.append(Sample(sequence, text, constraint, logprobs, [] if self.stream else array("i")))
         return self.samples[-1]
 
     def _new_logprobs(self, top: int | None, of_prompt: bool = False) -> FlatLogprobs | None:
@@ -127,10 +130,13 @@ class Request:
         params, prepared = self.params, self._prepared
         assert prepared
         now = time.monotonic()
-        self.longest_pause_s, self.last_token = self._longest_pause_s(now), now
+        if self.last_token is not None and now - self.last_token > self.longest_pause_s:
+            self.longest_pause_s = now - self.last_token
+        self.last_token = now
         sample.generated += 1
         sample.token_ids.append(token)
-        self.undelivered.add_tokens(1, params.logprobs)
+        if not self.stream:
+            self.undelivered.add_tokens(1, params.logprobs)
         if ranked and sample.logprobs is not None:
             sample.cumulative_logprob += ranked.logprob
             sample.logprobs.append(token, ranked.logprob, ranked.rank, ranked.top)
@@ -142,12 +148,11 @@ class Request:
         return "length" if sample.generated >= prepared.max_tokens else None
 
     def _take_text(self, sample: Sample, text: str) -> None:
+        if self.stream:
+            return sample.pieces.append(text)
         utf8 = text.encode()
         sample.utf8 += utf8
         self.undelivered.text_bytes += len(utf8)
-
-    def _longest_pause_s(self, now: float) -> float:
-        return 0.0 if self.last_token is None else max(self.longest_pause_s, now - self.last_token)
 
     def finish(self, sample: Sample, reason: str) -> None:
         self._take_text(sample, sample.text.flush())
@@ -157,25 +162,33 @@ class Request:
     def take_output(self) -> RequestOutput:
         outputs = []
         for index, sample in enumerate(self.samples):
-            new = SampleOutput(index, sample.utf8.decode(), sample.token_ids.tolist(), sample.finish_reason)
-            del sample.utf8[:], sample.token_ids[:]
+            if isinstance(sample.token_ids, list):
+                new = SampleOutput(index, "".join(sample.pieces), sample.token_ids, sample.finish_reason)
+                sample.pieces, sample.token_ids = [], []
+            else:
+                new = SampleOutput(
+                    index, sample.utf8.decode(), sample.token_ids.tolist(), sample.finish_reason
+                )
+                del sample.utf8[:], sample.token_ids[:]
             if sample.logprobs is not None:
                 new.cumulative_logprob, new.flat_logprobs = sample.cumulative_logprob, sample.logprobs
                 sample.logprobs = self._new_logprobs(self.params.logprobs)
             outputs.append(new)
         output = RequestOutput(self.id, self.prompt_ids, outputs, not self.unfinished, None, self.embedding)
-        output.flat_prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
-        self.undelivered = AnswerSize()
-        if output.flat_prompt_logprobs is not None and self._tokenizer and self.params.detokenize:
-            output.first_prompt_token = self._tokenizer.token_text(self.prompt_ids[0])
+        if self.prompt_logprobs is not None:
+            output.flat_prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
+            if self._tokenizer and self.params.detokenize:
+                output.first_prompt_token = self._tokenizer.token_text(self.prompt_ids[0])
         return output
 
     def record(self, reason: str | None) -> RequestRecord:
         now, first = time.monotonic(), self.first_token
         longest = max((sample.generated for sample in self.samples), default=0)
         cut_short = any(sample.finish_reason == "length" for sample in self.samples)
-        pause_s: float | None = self._longest_pause_s(now)
-        if self.last_token is None:
+        pause_s: float | None
+        if self.last_token is not None:
+            pause_s = max(self.longest_pause_s, now - self.last_token)
+        else:
             # No other histogram shows the client that waited in vain.
             pause_s = now - self.arrived if reason else None
         return RequestRecord(

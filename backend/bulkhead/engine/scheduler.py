@@ -16,7 +16,7 @@ from bulkhead.engine.blocks import Blocks
 from bulkhead.engine.queue import Queue
 from bulkhead.engine.sequence import Sequence
 
-_precedence = attrgetter("precedence")
+_precedence, _lost_entries = attrgetter("precedence"), attrgetter("lost_entries")
 _Wait = Literal["turn", "adapter", "prefill", "forks"]
 """What a sequence waits for. Each has a queue, so that it holds up only those that wait for the same."""
 
@@ -116,7 +116,8 @@ class Scheduler:
 
     def _repeat_lost_step(self) -> list[Entry]:
         """Nothing else joins it: a smaller or a different step might pass where that one fails."""
-        due = {s: s.lost_entries[s.scheduled] for s in self.running if s.scheduled in s.lost_entries}
+        suspects = filter(_lost_entries, self.running)
+        due = {s: s.lost_entries[s.scheduled] for s in suspects if s.scheduled in s.lost_entries}
         first = min((lost.step for lost in due.values()), default=0)
         entries: list[Entry] = []
         budget = self._capacity.step_tokens
@@ -156,12 +157,13 @@ class Scheduler:
         """`fork_tokens` is what the later samples of each request may still take of this step."""
         if sequence.scheduled in sequence.lost_entries:
             return None
+        if not sequence.index and len(sequence.tokens) - sequence.scheduled <= 1:
+            return self._advance(sequence, room)
         if sequence.long_prefill or not chunk or sequence.clientless:
             return self._advance(sequence, self._chunk(sequence, room, chunk))
         if not sequence.index:
             # A prompt that is a little over a chunk is not worth a second step.
-            is_prompt = len(sequence.tokens) - sequence.scheduled > 1
-            return self._advance(sequence, min(room, 2 * chunk(sequence.scheduled)) if is_prompt else room)
+            return self._advance(sequence, min(room, 2 * chunk(sequence.scheduled)))
         if (left := fork_tokens.get(sequence.number)) is None:
             left = chunk(sequence.scheduled)
         entry = self._advance(sequence, min(room, left))

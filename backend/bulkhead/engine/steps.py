@@ -9,10 +9,11 @@ from bulkhead.messages import LAST_SAMPLED, Admit, Pool, Score, Step
 
 def build_step(entries: list[Entry]) -> Step:
     step = Step([], [], [], [], [])
-    known = {e.sequence.number: e.sequence.row for e in entries if e.sequence.blocks_sent is not None}
+    known: dict[int, int] = {}
     for sequence, _, position, length, samples, guesses, observed in entries:
         row = sequence.row
         if sequence.blocks_sent is None:
+            known = known or _known_rows(entries)
             step.admits.append(_admit(sequence, known.get(sequence.number)))
             known.setdefault(sequence.number, row)
             sequence.blocks_sent = 0
@@ -36,6 +37,11 @@ def build_step(entries: list[Entry]) -> Step:
         step.tokens += sequence.tokens[position : position + length] or (LAST_SAMPLED,)
         step.tokens += guesses
     return step
+
+
+def _known_rows(entries: list[Entry]) -> dict[int, int]:
+    """A row of each request that the ranks know already."""
+    return {e.sequence.number: e.sequence.row for e in entries if e.sequence.blocks_sent is not None}
 
 
 def _admit(sequence: Sequence, sibling: int | None) -> Admit:

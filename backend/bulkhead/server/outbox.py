@@ -27,6 +27,7 @@ _QUESTIONS_PER_HIT = 4
 """Clients vanish in groups, so each one found earns more questions."""
 _URGENT_IN_A_ROW = 16
 LARGE_BYTES = 128 << 10
+_SLIGHT = 512
 
 
 class Line(Protocol):
@@ -137,14 +138,17 @@ class Outbox:
             self._work.notify()
 
     def _add(self, stream: Stream, output: RequestOutput) -> None:
-        stream.size.add_output(output)
+        size = stream.size.add_output(output)
+        # This runs for every token, and most streams hold only a few.
+        slight = size.text_bytes + size.tokens < _SLIGHT and not size.logprob_entries
         if stream.pending is None:
             stream.pending = output
-        elif stream.size.sent_bytes <= limits.MAX_ANSWER_BYTES:
+        elif slight or size.sent_bytes <= limits.MAX_ANSWER_BYTES:
             stream.pending.extend(output)
         else:
             return self._drop(stream, too_far_behind())
-        self._hold(stream)
+        if not slight:
+            self._hold(stream)
 
     def _hold(self, stream: Stream) -> None:
         for largest in self._held.hold(stream, stream.line.held_bytes + stream.size.held_bytes):

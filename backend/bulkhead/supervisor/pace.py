@@ -1,6 +1,7 @@
 """How long a step will take and may show no progress, given how fast the ranks have been."""
 
 from collections import deque
+from operator import mul
 from statistics import median_high
 
 from bulkhead.messages import Command, LoadAdapter, Step
@@ -35,7 +36,7 @@ class Pace:
         self._silence_s = self._silence_until = 0.0
 
     def _work(self, step: Step) -> float:
-        context = sum(map(int.__mul__, step.counts, step.positions))
+        context = sum(map(mul, step.counts, step.positions))
         return len(step.tokens) + context / self._doubling_context
 
     def note(self, step: Step, seconds: float) -> None:
