@@ -142,7 +142,11 @@ class Scheduler:
             at += 1
             # One token is kept back for each later sequence, so that a long prompt stalls no stream.
             room = budget - (len(self.running) - at)
-            if entry := self._advance_fairly(sequence, room, chunk, fork_tokens):
+            if sequence.index or sequence.lost_entries or len(sequence.tokens) - sequence.scheduled > 1:
+                entry = self._advance_fairly(sequence, room, chunk, fork_tokens)
+            else:
+                entry = self._advance(sequence, room)
+            if entry:
                 entries.append(entry)
                 budget -= entry.length
         while budget and len(entries) < share and self.preemptions == preemptions and (new := self._admit()):
@@ -157,8 +161,6 @@ class Scheduler:
         """`fork_tokens` is what the later samples of each request may still take of this step."""
         if sequence.scheduled in sequence.lost_entries:
             return None
-        if not sequence.index and len(sequence.tokens) - sequence.scheduled <= 1:
-            return self._advance(sequence, room)
         if sequence.long_prefill or not chunk or sequence.clientless:
             return self._advance(sequence, self._chunk(sequence, room, chunk))
         if not sequence.index:
