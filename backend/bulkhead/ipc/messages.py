@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct, field
 
 from bulkhead.ipc.cache_groups import CacheGroup
+from bulkhead.ipc.vision import EncodeTile, ImageSpan, LoadedTower, VisionSpec
 from bulkhead.settings import Settings
 
 LAST_SAMPLED = -1
@@ -124,6 +125,11 @@ class Step(Struct, tag=True, omit_defaults=True):
     """The slot of the recurrent state that each sequence starts from. Empty gives all the zero slot."""
     state_targets: dict[int, int] = {}
     """By index in `tokens`, the slot that gets the state after that token."""
+    image_spans: list[ImageSpan] = []
+    """In the order of `tokens`. Their tiles are finished, or will be by earlier commands."""
+    rope_shifts: list[int] = []
+    """Under M-RoPE, for each sequence, the sum of `rope_shift` over its tiles that lie wholly before its
+    tokens in this step. Decode steps need it too. Empty gives all 0."""
 
 
 def scratch_step(row: int, counts: list[int]) -> Step:
@@ -153,7 +159,7 @@ class LoadAdapter(Struct, tag=True):
     modules: list[AdapterModule]
 
 
-Command = Inspect | Load | Probe | Step | LoadAdapter
+Command = Inspect | Load | Probe | Step | LoadAdapter | EncodeTile
 
 
 class ModelSizes(Struct):
@@ -163,6 +169,8 @@ class ModelSizes(Struct):
     max_model_len: int
     adapter_targets: dict[str, tuple[int, int]]
     """(outputs, inputs) of each linear layer that an adapter may change, by transformers' module name."""
+    vision: VisionSpec | None = None
+    """None if the model takes no images, or the settings allow none. `Loaded.tower` has the last word."""
 
 
 class Inspected(Struct, tag=True):
@@ -207,6 +215,8 @@ class Loaded(Struct, tag=True):
     state_slots: int = 0
     """For recurrent states, besides the zero slot. 0 if the model has none."""
     state_bytes: int = 0
+    tower: LoadedTower | None = None
+    """None if no image can be served, as when the checkpoint lacks its vision tower. A note then says so."""
 
 
 class TokenLogprobs(Struct, array_like=True, gc=False):
