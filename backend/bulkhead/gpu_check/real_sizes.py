@@ -12,6 +12,7 @@ from torch import Tensor
 from bulkhead.gpu_check import real_mixers, real_rowwise
 from bulkhead.gpu_check.repeated_trial import RepeatedTrial, Results
 from bulkhead.gpu_check.sizes import Sizes
+from bulkhead_kernels.checks.cases.encoder import packed
 from bulkhead_kernels.checks.cases.experts import uneven_choices
 from bulkhead_kernels.interface.experts import Clamp, Experts
 from bulkhead_kernels.operands import Adapters, Encoding, KVCache
@@ -121,6 +122,21 @@ def _llama4_attention(trial: RepeatedTrial, sizes: Sizes) -> Results:
     return _attention(trial, heads, window=1096 // sizes.shrink**2, chunked=True)
 
 
+def _encoder_attention(trial: RepeatedTrial, sizes: Sizes) -> Results:
+    heads = 16 // sizes.shrink
+    for name, size, lengths, reach in (
+        ("ModernBERT's local layers", 64, [2000, 9, 512, 77, 300], 64),
+        ("a tile of Gemma 3", 72, [4096], None),
+    ):
+        runs = packed([-(-length // sizes.shrink**2) for length in lengths], reach)
+        firsts, ends = (trial.put(each, torch.int32) for each in runs)
+        qkv, out = trial.rows(len(ends), 3 * heads * size), trial.blank(len(ends), heads * size)
+        attend = partial(
+            trial.kernels.encoder_attention, out, qkv, heads, heads, firsts, ends, 1.5 / size**0.5
+        )
+        yield from trial.repeat(name, attend, out.unflatten(1, (heads, -1)))
+
+
 def _gpt_oss_experts(trial: RepeatedTrial, sizes: Sizes) -> Results:
     """Those of the 20B model, whose width is no multiple of a tile."""
     width = 32 * (90 // sizes.shrink**2)
@@ -196,6 +212,7 @@ CASES: dict[str, list[SizedCase]] = {
         SizedCase("Gemma 4's heads of 512", _gemma4_attention),
         SizedCase("gpt-oss's sinks and window", _gpt_oss_attention),
         SizedCase("Llama 4's chunks", _llama4_attention),
+        SizedCase("encoders", _encoder_attention),
     ],
     "others": [
         SizedCase("routing", real_rowwise.routing),

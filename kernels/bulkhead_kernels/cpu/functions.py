@@ -31,6 +31,18 @@ def exp2(x: Value) -> Value:
     return _polynomial(x - (shifted - _ROUNDER), _EXP2_TERMS) * (shifted.bits_as(I32) << 23).bits_as(F32)
 
 
+def nearest_even(x: Value) -> Value:
+    """The nearest even whole number, for x of up to 2**22 in size."""
+    return x + 1.5 * 2**24 - 1.5 * 2**24
+
+
+def exp2_less(x: Value, even: Value) -> Value:
+    """`exp2(x - even)` with no rounding of the difference, so another `even` changes only the exponent."""
+    x, rounder = maximum(x, even - 127.0), _ROUNDER - even
+    shifted = x + rounder
+    return _polynomial(x - (shifted - rounder), _EXP2_TERMS) * (shifted.bits_as(I32) << 23).bits_as(F32)
+
+
 def exp(x: Value) -> Value:
     return exp2(x * LOG2_E)
 

@@ -10,6 +10,7 @@ from bulkhead_kernels.cpu.exchange import Exchange
 from bulkhead_kernels.cpu.native.program import Launcher
 from bulkhead_kernels.cpu.native.target import CpuTarget, host
 from bulkhead_kernels.cpu.ops.attention import CpuAttentionOps
+from bulkhead_kernels.cpu.ops.encoder import CpuEncoderOps
 from bulkhead_kernels.cpu.ops.experts import CpuExpertOps
 from bulkhead_kernels.cpu.ops.latent import CpuLatentOps
 from bulkhead_kernels.cpu.ops.matrices import CpuMatrixOps
@@ -24,7 +25,14 @@ from bulkhead_kernels.operands import (
 
 
 class CpuKernels(
-    CpuMatrixOps, CpuRowwiseOps, CpuAttentionOps, CpuLatentOps, CpuRecurrentOps, CpuExpertOps, Kernels
+    CpuMatrixOps,
+    CpuRowwiseOps,
+    CpuAttentionOps,
+    CpuEncoderOps,
+    CpuLatentOps,
+    CpuRecurrentOps,
+    CpuExpertOps,
+    Kernels,
 ):
     """Results are the same to the last bit for any batch, chunking and number of threads."""
 

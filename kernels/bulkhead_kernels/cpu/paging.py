@@ -86,7 +86,7 @@ def rope_and_store(
 ) -> None:
     size, kv_heads = geometry.head_size, geometry.kv_heads
     narrowed, normed = local(1, geometry.padded, keys.dtype), local(1, geometry.padded)
-    rotate = _rotate_neighbours if interleaved else _rotate
+    rotate = _rotate_neighbours if interleaved else rotate_halves
     bits = f"int{8 * ELEMENT_BYTES[keys.dtype]}"
 
     def stored(x: Value, index: int) -> Value:
@@ -141,7 +141,7 @@ def _hadamard(head: Pointer, size: int, order: int, factor: float) -> None:
                 head.store(at + distance, a - b)
 
 
-def _rotate(head: Pointer, angles: Pointer, half: int) -> None:
+def rotate_halves(head: Pointer, angles: Pointer, half: int) -> None:
     for span in spans(half):
         a, b = head.load(span), (head + half).load(span)
         cos, sin = angles.load(span), (angles + half).load(span)

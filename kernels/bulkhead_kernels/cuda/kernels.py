@@ -12,6 +12,7 @@ from bulkhead_kernels.cuda.fp8 import CudaFp8
 from bulkhead_kernels.cuda.graphs import Graphs
 from bulkhead_kernels.cuda.ops.attention import CudaAttentionOps
 from bulkhead_kernels.cuda.ops.base import require_plain
+from bulkhead_kernels.cuda.ops.encoder import CudaEncoderOps
 from bulkhead_kernels.cuda.ops.experts import CudaExpertOps
 from bulkhead_kernels.cuda.ops.latent import CudaLatentOps
 from bulkhead_kernels.cuda.ops.matrices import CudaMatrixOps
@@ -26,7 +27,14 @@ from bulkhead_kernels.operands import (
 
 
 class CudaKernels(
-    CudaMatrixOps, CudaRowwiseOps, CudaAttentionOps, CudaLatentOps, CudaRecurrentOps, CudaExpertOps, Kernels
+    CudaMatrixOps,
+    CudaRowwiseOps,
+    CudaAttentionOps,
+    CudaEncoderOps,
+    CudaLatentOps,
+    CudaRecurrentOps,
+    CudaExpertOps,
+    Kernels,
 ):
     """Makes `device` the calling thread's current one, and must be used from that thread.
 

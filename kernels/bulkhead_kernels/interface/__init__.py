@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.interface.attention import AttentionKernels
+from bulkhead_kernels.interface.encoder import EncoderKernels
 from bulkhead_kernels.interface.experts import ExpertKernels
 from bulkhead_kernels.interface.fp8 import Fp8Arithmetic
 from bulkhead_kernels.interface.latent import LatentKernels
@@ -32,7 +33,13 @@ class CollectiveError(RuntimeError):
 
 
 class Kernels(
-    MatrixKernels, RowwiseKernels, AttentionKernels, LatentKernels, RecurrentKernels, ExpertKernels
+    MatrixKernels,
+    RowwiseKernels,
+    AttentionKernels,
+    EncoderKernels,
+    LatentKernels,
+    RecurrentKernels,
+    ExpertKernels,
 ):
     device: torch.device
     dtype: torch.dtype

@@ -14,7 +14,7 @@ from bulkhead_kernels.operands import (
 from bulkhead_kernels.reference.rowwise import normalize
 
 
-def _rotate(heads: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+def rotate(heads: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
     half = cos.shape[-1]
     turned, rest = heads[..., : 2 * half], heads[..., 2 * half :]
@@ -80,7 +80,7 @@ class ReferenceAttentionOps(AttentionKernels):
         if options.value_norm:
             values = normalize(values, options.value_norm)
         if rope is not None:
-            queries, keys = (_rotate(x, rope[positions], options.interleaved) for x in (queries, keys))
+            queries, keys = (rotate(x, rope[positions], options.interleaved) for x in (queries, keys))
         if options.query_scales is not None:
             queries = queries * options.query_scales[positions, None]
         if (order := hadamard_order(cache)) > 1:

@@ -9,6 +9,7 @@ from bulkhead_kernels.operands import (
     Draws,
 )
 from bulkhead_kernels.reference.attention import ReferenceAttentionOps
+from bulkhead_kernels.reference.encoder import ReferenceEncoderOps
 from bulkhead_kernels.reference.experts import ReferenceExpertOps
 from bulkhead_kernels.reference.latent import ReferenceLatentOps
 from bulkhead_kernels.reference.matrices import ReferenceMatrixOps
@@ -37,6 +38,7 @@ class ReferenceKernels(
     ReferenceMatrixOps,
     ReferenceRowwiseOps,
     ReferenceAttentionOps,
+    ReferenceEncoderOps,
     ReferenceLatentOps,
     ReferenceRecurrentOps,
     ReferenceExpertOps,

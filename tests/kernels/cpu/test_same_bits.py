@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from bulkhead_kernels.checks import CASES
+from bulkhead_kernels.checks.cases.encoder import packed
 from bulkhead_kernels.checks.cases.experts import uneven_choices
 from bulkhead_kernels.checks.trial import Trial
 from bulkhead_kernels.interface.experts import Experts
@@ -33,6 +34,18 @@ def test_experts_give_a_token_the_same_in_any_batch(kernels):
     for rows in map(slice, CUTS, CUTS[1:]):
         kernels.experts(pieces[rows], x[rows], chosen[rows], weights[rows], experts)
     assert torch.equal(whole, pieces)
+
+
+@pytest.mark.parametrize("reach", [None, 20])
+def test_an_encoder_attends_alike_wherever_its_input_lies_in_the_batch(kernels, reach):
+    trial = Trial(kernels, torch.float32)
+    # Later keys are larger, so the running softmax has to rescale.
+    text, results = trial.normal(200, 6 * 32) * torch.linspace(0.5, 3, 200)[:, None], []
+    for before in (0, 1, 37, 70):
+        qkv, out = torch.cat([trial.normal(before, 6 * 32), text]), trial.blank(before + 200, 2 * 32)
+        kernels.encoder_attention(out, qkv, 2, 2, *packed([before, 200], reach), 0.2)
+        results.append(out[before:])
+    assert all(torch.equal(results[0], each) for each in results[1:])
 
 
 def attend_in_chunks(kernels, storage, head_size, window, cuts, neighbour):

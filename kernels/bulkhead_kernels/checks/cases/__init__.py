@@ -4,6 +4,7 @@ import torch
 
 from bulkhead_kernels.checks.cases import (
     attention,
+    encoder,
     experts,
     fp8,
     latent,
@@ -18,7 +19,7 @@ from bulkhead_kernels.interface import Kernels
 from bulkhead_kernels.reference import ReferenceKernels
 
 CASES = linear.CASES | rowwise.CASES | attention.CASES | lora.CASES | sampling.CASES
-CASES |= experts.CASES | latent.CASES | recurrent.CASES
+CASES |= encoder.CASES | experts.CASES | latent.CASES | recurrent.CASES
 FP8_CASES = fp8.CASES
 """For a kernel set that has fp8 arithmetic."""
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}

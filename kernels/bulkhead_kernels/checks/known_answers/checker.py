@@ -8,13 +8,14 @@ import torch
 from bulkhead_kernels.checks.known_answers.attention import AttentionCheck
 from bulkhead_kernels.checks.known_answers.calls import Call, intercepted
 from bulkhead_kernels.checks.known_answers.check import Check, Probe, Subject
+from bulkhead_kernels.checks.known_answers.encoder import EncoderCheck
 from bulkhead_kernels.checks.known_answers.latent import LatentCheck
 from bulkhead_kernels.checks.known_answers.periodic import PeriodicWeights
 from bulkhead_kernels.checks.known_answers.recurrent import RecurrentCheck
 from bulkhead_kernels.checks.known_answers.tokenwise import TokenwiseCheck
 from bulkhead_kernels.interface import Kernels
 
-_CHECKS: tuple[type[Check], ...] = (TokenwiseCheck, AttentionCheck, LatentCheck, RecurrentCheck)
+_CHECKS: tuple[type[Check], ...] = (TokenwiseCheck, AttentionCheck, EncoderCheck, LatentCheck, RecurrentCheck)
 """The first takes every kernel that the others do not list."""
 # The most that one number may be off, as `worst_error` counts. cuBLAS may add partial sums in 16 bits,
 # the environment may make it use TF32, and in fp8 a number may be rounded to its neighbour.

@@ -4,10 +4,10 @@ A module's `WORK` is compiled for sm_80, sm_90 and sm_100, unless its `CAPABILIT
 an entry. Those must include sm_90, whose machine code is scanned for races.
 """
 
-from tests.kernels.cuda.workloads import attention, experts, latent, linear, others, recurrent
+from tests.kernels.cuda.workloads import attention, encoder, experts, latent, linear, others, recurrent
 
 WORK = {}
 CAPABILITIES = {"attention-256-capped": (80, 89, 90, 100)}
-for module in (attention, experts, latent, linear, others, recurrent):
+for module in (attention, encoder, experts, latent, linear, others, recurrent):
     WORK |= module.WORK
     CAPABILITIES |= getattr(module, "CAPABILITIES", {})
