@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from bulkhead.errors import BulkheadError, Unsupported
 
-EXTRAS = ("bench", "client", "openai", "ray", "server", "transformers")
+EXTRAS = ("bench", "client", "openai", "otel", "ray", "server", "transformers")
 _DISTRIBUTION = "triton-bulkhead"
-_MODULES = {"grpcio": "grpc"}
+_MODULES = {"grpcio": "grpc", "pillow": "PIL"}
 _CHANGED_API = (AttributeError, ImportError, TypeError)
 
 
