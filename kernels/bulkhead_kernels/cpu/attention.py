@@ -8,7 +8,6 @@ Each chunk of an fp8 cache is first widened to float16, once for all of the task
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from bulkhead_kernels.cpu.functions import LOG2_E, exp2, tanh
@@ -52,6 +51,7 @@ def attention(
     window: Value,
     soft_cap: Value,
     sinks: Pointer,
+    last_seen: Pointer,
     *,
     geometry: Geometry,
     sharing: int,
@@ -73,7 +73,7 @@ def attention(
 
     def context_of(number: Value, tokens: Value | int) -> _Context:
         index, head = number // geometry.kv_heads, number % geometry.kv_heads
-        oldest, newest = oldest_seen(positions[index]), positions[index] + tokens - 1
+        oldest, newest = oldest_seen(positions[index]), last_seen[index + tokens - 1]
         return _Context(geometry, tables.row(rows[index]), table_mask, keys.stride, head, oldest, newest)
 
     def head_of(tensor: Pointer, row: Value) -> Pointer:
@@ -87,9 +87,7 @@ def attention(
         length.add(1)
     successor = select(kv_head < geometry.kv_heads - 1, task + 1, (token + length) * geometry.kv_heads)
     context, following = context_of(task, length), context_of(minimum(successor, tasks - 1), 1)
-    run = _Run(
-        geometry, keys, values, longest * sharing + TILE_ROWS, oldest_seen, soft_cap if capped else None
-    )
+    run = _Run(geometry, keys, values, longest * sharing + TILE_ROWS, soft_cap if capped else None)
     is_fp8, value_scale = keys.dtype == e4m3.DTYPE, None
     if is_fp8:
         scale *= scale_of(scales, 0) * e4m3.SHORTFALL
@@ -99,7 +97,8 @@ def attention(
     count, narrow = length * sharing, sharing % TILE_ROWS
     for row in loop(0, select((count % TILE_ROWS).equals(narrow), count, count + TILE_ROWS - 1)):
         real = minimum(row, count - 1)
-        run.begin(row, positions[token] + real // sharing, head_of(queries, real), scale * LOG2_E)
+        seen = oldest_seen(positions[token] + real // sharing), last_seen[token + real // sharing]
+        run.begin(row, *seen, head_of(queries, real), scale * LOG2_E)
         with when(sinks.given):
             run.add_sink(row, sinks[kv_head * sharing + real % sharing] * LOG2_E)
     for chunk in loop(context.oldest & -_CHUNK, context.newest + 1, _CHUNK):
@@ -143,23 +142,23 @@ class _Run:
         keys: Pointer,
         values: Pointer,
         rows: int,
-        oldest_seen: Callable[[Value], Value],
         soft_cap: Value | None,
     ) -> None:
         self._size, self._padded = geometry.head_size, geometry.padded
-        self._keys, self._values, self._oldest_seen, self._soft_cap = keys, values, oldest_seen, soft_cap
+        self._keys, self._values, self._soft_cap = keys, values, soft_cap
         self._stored_keys, self._stored_values = keys, values
         if keys.dtype == e4m3.DTYPE:
             self._keys, self._values = (local(_CHUNK, self._padded, "float16") for _ in range(2))
         self._line = CACHE_LINE // ELEMENT_BYTES[keys.dtype]
-        self._positions, self._peaks = local(1, rows, "int64"), local(1, rows)
+        self._oldest, self._newest = local(1, rows, "int64"), local(1, rows, "int64")
+        self._peaks = local(1, rows)
         self._queries, self._outputs = local(rows, self._padded), local(rows, self._padded)
         self._masses = local(rows, target().lanes)
         self._scores, self._decays = local(TILE_ROWS, _CHUNK), local(1, TILE_ROWS)
         self._pages = local(2, _CHUNK // PAGE, "int64")
 
-    def begin(self, row: Value, position: Value, query: Pointer, scale: Value) -> None:
-        self._positions[row], self._peaks[row] = position, _LOWEST
+    def begin(self, row: Value, oldest: Value, newest: Value, query: Pointer, scale: Value) -> None:
+        self._oldest[row], self._newest[row], self._peaks[row] = oldest, newest, _LOWEST
         self._masses.row(row).store(0, 0.0)
         for span in spans(self._size):
             self._queries.row(row).store(span.start, query.load(span) * scale)
@@ -192,8 +191,8 @@ class _Run:
             self._pages[index] = index * size
 
     def attend(self, row: Value, height: int, chunk: Value) -> None:
-        start = maximum(self._oldest_seen(self._positions[row]) - chunk, 0)
-        stop = minimum(self._positions[row + height - 1] + 1 - chunk, _CHUNK)
+        start = maximum(self._oldest[row] - chunk, 0)
+        stop = minimum(self._newest[row + height - 1] + 1 - chunk, _CHUNK)
         # Only the first tile looks ahead.
         ahead = self._pages.row(select(row.equals(0), 1, 0))
         with when(start < stop):
@@ -233,8 +232,8 @@ class _Run:
         """Turn each row's scores into weights, relative to its highest score so far."""
         lanes = target().lanes
         for offset in loop(0, height):
-            scores, newest = self._scores.row(offset), self._positions[row + offset] - chunk
-            oldest = maximum(self._oldest_seen(newest + chunk) - chunk, 0)
+            scores, newest = self._scores.row(offset), self._newest[row + offset] - chunk
+            oldest = maximum(self._oldest[row + offset] - chunk, 0)
             if self._soft_cap is not None:
                 cap = self._soft_cap * LOG2_E
                 for at in loop(start, stop, lanes):

@@ -80,6 +80,7 @@ class AttentionKernels(ABC):
         soft_cap: float = 0.0,
         chunked: bool = False,
         sinks: Tensor | None = None,
+        last_seen: Tensor | None = None,
     ) -> None:
         """Causal attention over the cache, which already holds this step's keys and values.
 
@@ -87,6 +88,9 @@ class AttentionKernels(ABC):
         own included, or if `chunked` those since the last multiple of `window`. With a `soft_cap` c, a
         scaled score s becomes c * tanh(s / c). `sinks` is float32, with one more score for each query head:
         it joins every softmax as it is, and has a value of zero.
+
+        Int32 `last_seen` lets tokens see ahead, as those of one image do: it has the last position that each
+        sees. That is its own or a later one of this step, and never decreases within a sequence.
         """
 
     @abstractmethod

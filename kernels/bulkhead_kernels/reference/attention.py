@@ -105,6 +105,7 @@ class ReferenceAttentionOps(AttentionKernels):
         soft_cap: float = 0.0,
         chunked: bool = False,
         sinks: Tensor | None = None,
+        last_seen: Tensor | None = None,
     ) -> None:
         starts, (key_scale, value_scale) = batch.starts.tolist(), _scales(cache)
         for tokens in map(slice, starts, starts[1:]):
@@ -121,7 +122,8 @@ class ReferenceAttentionOps(AttentionKernels):
             scores = torch.einsum("tkgd,skd->kgts", grouped, keys) * scale
             if soft_cap:
                 scores = soft_cap * torch.tanh(scores / soft_cap)
-            scores.masked_fill_((seen > positions[:, None]) | (seen < oldest[:, None]), -torch.inf)
+            newest = positions if last_seen is None else last_seen[tokens]
+            scores.masked_fill_((seen > newest[:, None]) | (seen < oldest[:, None]), -torch.inf)
             if sinks is not None:
                 scores = torch.cat(
                     [scores, sinks.view(cache.kv_heads, -1, 1, 1).expand_as(scores[..., :1])], -1

@@ -26,23 +26,24 @@ def check(kernels, parts):
     def warm_up():
         kernels.rope_and_store(qkv, cache, batch, torch.cat([angles.cos(), angles.sin()], 1), None, options)
         out, queries = trial.blank(6, 2 * SIZE), qkv[:, : 2 * SIZE]
-        kernels.attention(out, queries, cache, batch, 0.25, 60, 0.0, True, torch.full((2,), -99.0))
+        kernels.attention(
+            out, queries, cache, batch, 0.25, 60, 0.0, True, torch.full((2,), -99.0), batch.positions
+        )
 
     Checker(kernels, POSITIONS, 100, lambda: None).check(warm_up)
 
 
-def ignoring(options=None, chunked=True, sinks=True, stride=True):
+def ignoring(options=None, chunked=True, sinks=True, stride=True, ahead=True):
     class Flawed(ReferenceKernels):
         def rope_and_store(self, qkv, cache, batch, rope, norms, given):
             super().rope_and_store(qkv, cache, batch, rope, norms, replace(given, **options or {}))
 
-        def attention(self, out, queries, cache, batch, scale, window, soft_cap, _, given):
+        def attention(self, out, queries, cache, batch, scale, window, soft_cap, _, given, last_seen):
             if not stride:
                 adjacent = cache.keys.as_strided(cache.keys.shape, (16 * SIZE, SIZE, SIZE, 1))
                 cache = replace(cache, keys=adjacent)
-            super().attention(
-                out, queries, cache, batch, scale, window, soft_cap, chunked, given if sinks else None
-            )
+            options = (chunked, given if sinks else None, last_seen if ahead else None)
+            super().attention(out, queries, cache, batch, scale, window, soft_cap, *options)
 
     return Flawed(torch.float32)
 
@@ -61,6 +62,7 @@ def test_sound_kernels_pass(parts):
         ("qkv", {"chunked": False}),
         ("q", {"sinks": False}),
         ("qkv", {"stride": False}),
+        ("qkv", {"ahead": False}),
     ],
     ids=str,
 )

@@ -41,6 +41,11 @@ def _among_others(trial: Trial, cache: KVCache) -> tuple[KVCache, list[Tensor]]:
     return replace(cache, keys=keys, values=values), [pages[..., :-size]]
 
 
+def seeing_ahead(spans: Sequence[range], run: int) -> list[int]:
+    """A `last_seen` in which each sequence's tokens see each other in runs of this length."""
+    return [min(at - (at - s.start) % run + run, s.stop) - 1 for s in spans for at in s]
+
+
 def _attention(
     trial: Trial,
     spans: Sequence[range] = _MIXED,
@@ -61,6 +66,7 @@ def _attention(
     options: HeadOptions = USUAL_HEADS,
     normed_values: bool = False,
     scaled_queries: bool = False,
+    image_tokens: int = 0,
 ) -> list[Tensor]:
     """The layout of a cache is private, so attention is also what checks the keys and values in it."""
     if fp8:
@@ -100,7 +106,8 @@ def _attention(
     # Some outweigh a long context, and some not even one key.
     scores = trial.put(3 + 4 * trial.normal(heads), torch.float32) if sinks else None
     scale = 1.5 / math.sqrt(head_size)
-    trial.kernels.attention(out, queries, cache, batch, scale, window, soft_cap, chunked, scores)
+    last_seen = trial.put(seeing_ahead(spans, image_tokens), torch.int32) if image_tokens else None
+    trial.kernels.attention(out, queries, cache, batch, scale, window, soft_cap, chunked, scores, last_seen)
     return [each[:tokens].unflatten(1, (heads, -1)) for each in (queries, out)] + other_layers
 
 
@@ -125,6 +132,9 @@ CASES: dict[str, Case] = {
     "attention-ungrouped-unrotated": partial(_attention, heads=3, kv_heads=3, rotated=0, block_size=48),
     "attention-size80-partly-rotated": partial(_attention, head_size=80, rotated=20, block_size=32),
     "attention-size96-window": partial(_attention, head_size=96, window=21),
+    "attention-images-window": partial(
+        _attention, spans=[*_MIXED[2:], range(50, 250)], heads=2, window=90, image_tokens=150
+    ),
     "attention-decode-window": partial(_attention, spans=_DECODE, window=16),
     "attention-size256-capped-normed": partial(_attention, heads=2, head_size=256, soft_cap=2.0, normed=True),
     "attention-graph-of-drafts": partial(_attention, spans=_DRAFTS, heads=4, kv_heads=1, padding=5),

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bulkhead_kernels.checks.cases.attention import seeing_ahead
 from bulkhead_kernels.checks.known_answers.calls import Call, layout
 from bulkhead_kernels.checks.known_answers.check import Check, Errors, Probe, Subject
 from bulkhead_kernels.checks.known_answers.periodic import WEIGHT_PERIOD, repeat_into, worst_error
@@ -24,6 +25,8 @@ _CONTEXTS = (0, 331, 15, 16, 77, 600, 128)
 _STORED_TOKENS = 200
 """Of one sequence, by the reference. Attention is causal, so the later ones do not matter to these."""
 _COMPARED_TOKENS = 4
+_IMAGE_TOKENS = 40
+"""It divides `_STORED_TOKENS`, so that no stored token sees a later one."""
 
 
 def _counts(batch: Batch, max_model_len: int) -> list[int]:
@@ -183,7 +186,7 @@ class AttentionCheck(Check):
 
     def _errors(self, store: Call, attend: Call) -> Errors:
         qkv, like, batch = (store.arguments[name] for name in ("qkv", "cache", "batch"))
-        out, queries, _, _, scale, window, soft_cap, chunked, sinks = attend.arguments.values()
+        out, queries, _, _, scale, window, soft_cap, chunked, sinks, last_seen = attend.arguments.values()
         device, host = self._prepared(store)
         spans = self._spans(batch, window)
         sampled = sorted({0, 1 % len(spans), len(spans) // 2, len(spans) - 1})
@@ -207,8 +210,12 @@ class AttentionCheck(Check):
         if sinks is not None:
             # Each is worth between one key and a thousand.
             sinks = 1 + 7 * torch.rand(len(sinks), generator=torch.Generator().manual_seed(8))
+        ahead = None
+        if last_seen is not None:
+            ahead = torch.tensor(seeing_ahead(spans, _IMAGE_TOKENS), dtype=torch.int32)
+            last_seen = torch.nn.functional.pad(ahead, (0, len(last_seen) - len(ahead))).to(qkv.device)
         device.store(qkv, cache, batch)
-        attend.run(cache=cache, sinks=None if sinks is None else sinks.to(qkv.device))
+        attend.run(cache=cache, sinks=None if sinks is None else sinks.to(qkv.device), last_seen=last_seen)
 
         def tokens(parts: list[tuple[int, range]]) -> list[int]:
             starts = step.starts.tolist()
@@ -223,9 +230,15 @@ class AttentionCheck(Check):
         host.store(rotated, cache, _batch(stored, tables, batch))
         rotated = rotated[list(map(tokens(stored).index, tokens(compared))), : queries.shape[1]]
         attended = torch.empty_like(rotated)
-        host.kernels.attention(
-            attended, rotated, cache, _batch(compared, tables, batch), scale, window, soft_cap, chunked, sinks
+        scoring = (
+            scale,
+            window,
+            soft_cap,
+            chunked,
+            sinks,
+            None if ahead is None else ahead[tokens(compared)],
         )
+        host.kernels.attention(attended, rotated, cache, _batch(compared, tables, batch), *scoring)
 
         index = torch.tensor(tokens(compared)).to(qkv.device)
         for name, got, expected, dtype in (

@@ -91,11 +91,13 @@ class CpuAttentionOps(CpuOps, AttentionKernels):
         soft_cap: float = 0.0,
         chunked: bool = False,
         sinks: Tensor | None = None,
+        last_seen: Tensor | None = None,
     ) -> None:
         tokens, kv_width = len(out), cache.kv_heads * cache.head_size
         sharing = max(out.shape[1] // kv_width, 1)
         expect((tokens, sharing * kv_width), out, queries)
         expect((sharing * cache.kv_heads,), sinks)
+        expect((tokens,), last_seen, dtype=torch.int32)
         self._launch(
             attention.attention,
             tokens,
@@ -106,6 +108,7 @@ class CpuAttentionOps(CpuOps, AttentionKernels):
             window,
             float(soft_cap),
             sinks,
+            batch.positions if last_seen is None else last_seen,
             geometry=_geometry(cache),
             sharing=sharing,
             capped=bool(soft_cap),

@@ -20,12 +20,12 @@ _LEAST_PIECE = tl.constexpr(512)
 
 @triton.jit(
     do_not_specialize=[
-        "scales", "sinks", "positions", "rows", "tables", "starts",
+        "scales", "sinks", "last_seen", "positions", "rows", "tables", "starts",
         "table_stride", "table_mask", "sequences", "slots", "first_slot", "first_row", "window",
     ]
 )  # fmt: skip
 def _attend(
-    out, partials, notes, queries, keys, values, scales, sinks, positions, rows, tables, starts,
+    out, partials, notes, queries, keys, values, scales, sinks, last_seen, positions, rows, tables, starts,
     out_stride, query_stride, table_stride, table_mask, sequences, slots, first_slot, first_row,
     window, scale, soft_cap,
     wide: tl.constexpr, few: tl.constexpr, e4m3: tl.constexpr, aligned: tl.constexpr,
@@ -102,6 +102,8 @@ def _attend(
         begin = tile * pairs
         end = tl.minimum(begin + pairs, length * group)
         earliest, latest = start + begin // group, start + (end - 1) // group
+        if last_seen is not None:
+            latest = tl.load(last_seen + first + (end - 1) // group)
         if wide:
             low = oldest_seen(earliest, window, aligned)
             reach = (latest - low) // span + 1
@@ -121,12 +123,15 @@ def _attend(
         column = (kv_head * group + pair % group)[:, None] * head_size + dims
         q = tl.load(queries + line * query_stride + column, live, 0.0)
         table = tables + tl.load(rows + first).to(tl.int64) * table_stride
+        newest = start + pair // group
+        if last_seen is not None:
+            newest = tl.load(last_seen + first + pair // group, pair < end, 0)
         sink = None
         if sinks is not None:
             sink = tl.where(piece == 0, tl.load(sinks + kv_head * group + pair % group), -float("inf"))
         mean, log_mass = sweep(
             q, keys + kv_head * (block_size * head_size), values + kv_head * (block_size * head_size), scales,
-            table, table_mask, low, high, earliest, latest, start + pair // group,
+            table, table_mask, low, high, earliest, latest, start + pair // group, newest,
             window, aligned, scale, soft_cap, sink, head_size, block_size, block_stride, span, e4m3,
         )  # fmt: skip
         if pieces == 1:

@@ -64,6 +64,7 @@ def attention(
     soft_cap: float,
     chunked: bool,
     sinks: Tensor | None,
+    last_seen: Tensor | None,
 ) -> None:
     tokens, width = queries.shape
     kv_heads, keys, values = cache.kv_heads, cache.keys, cache.values
@@ -90,7 +91,7 @@ def attention(
     def attend(wide: bool, programs: int, slots: int, first_slot: int, first_row: int) -> None:
         chip.launch(
             _attend, (programs * kv_heads,),
-            out, partials, notes, queries, keys, values, cache.scales, sinks,
+            out, partials, notes, queries, keys, values, cache.scales, sinks, last_seen,
             batch.positions, batch.rows, batch.block_tables, batch.starts,
             out.stride(0), queries.stride(0), batch.block_tables.stride(0), batch.table_mask,
             batch.starts.shape[0] - 1, slots, first_slot, first_row * kv_heads,

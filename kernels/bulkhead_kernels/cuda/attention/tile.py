@@ -27,15 +27,15 @@ def read_cached(slots, held, dtype: tl.constexpr, e4m3: tl.constexpr):
 
 @triton.jit
 def sweep(
-    q, keys, values, scales, table, table_mask, low, high, earliest, latest, position,
+    q, keys, values, scales, table, table_mask, low, high, earliest, latest, position, newest,
     window, aligned: tl.constexpr, scale, soft_cap, sink, head_size: tl.constexpr, block_size: tl.constexpr,
     block_stride: tl.constexpr, span: tl.constexpr, e4m3: tl.constexpr,
 ):  # fmt: skip
     """Each row's mean value over [low, high), and the log2 of its mass: 0 and -inf if it sees nothing.
 
-    `position` has the rows' own, from `earliest` to `latest`. Nothing outside the range is read, so neither
-    stale blocks nor stale slots can leak. The range ends with a whole span, or after `latest`. `sink` is
-    one more score for each row, with a value of zero.
+    `position` has the rows' own and `newest` the last that each sees, all from `earliest` to `latest`.
+    Nothing outside the range is read, so neither stale blocks nor stale slots can leak. The range ends with
+    a whole span, or after `latest`. `sink` is one more score for each row, with a value of zero.
     """
     gain = 1.0
     scale = tl.full((q.shape[0],), scale, tl.float32)
@@ -85,7 +85,7 @@ def sweep(
         if window is not None:
             edge |= base < last_oldest
         if edge:
-            visible = seen[None, :] <= position[:, None]
+            visible = seen[None, :] <= newest[:, None]
             if window is not None:
                 visible &= seen[None, :] >= oldest[:, None]
             scores = tl.where(visible, scores, -float("inf"))

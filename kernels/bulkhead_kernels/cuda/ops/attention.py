@@ -54,8 +54,10 @@ class CudaAttentionOps(CudaOps, AttentionKernels):
         soft_cap: float = 0.0,
         chunked: bool = False,
         sinks: Tensor | None = None,
+        last_seen: Tensor | None = None,
     ) -> None:
-        attention.attention(self.chip, out, queries, cache, batch, scale, window, soft_cap, chunked, sinks)
+        scoring = (scale, window, soft_cap, chunked, sinks, last_seen)
+        attention.attention(self.chip, out, queries, cache, batch, *scoring)
 
     def sum_squares(self, out: Tensor, x: Tensor, factor: float) -> None:
         split_norm.sum_squares(self.chip, out, x, factor)

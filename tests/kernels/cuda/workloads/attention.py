@@ -24,6 +24,10 @@ def attention(
     kernels.attention(empty(tokens, heads * size), qkv[:, : heads * size], cache, batch, 0.1, **options)
 
 
+def with_images(kernels, counts):
+    attention(kernels, counts, heads=16, size=256, window=1024, last_seen=integers(sum(counts)))
+
+
 def split_norm(kernels, counts):
     x, sums = empty(sum(counts), 2048)[:, :1536], floats(sum(counts), 2)
     kernels.sum_squares(sums[:, 1:], x, 1 / 6144)
@@ -49,6 +53,7 @@ WORK = {
         sinks=floats(64),
         extra=HeadOptions("q", interleaved=True, query_scales=floats(9, 1)),
     ),
+    "attention-256-images": with_images,
     "split-norm": split_norm,
 }
 CAPABILITIES = {
@@ -58,6 +63,7 @@ CAPABILITIES = {
     "attention-512": (89, 90),
     "attention-512-fp8": (90,),
     "attention-64-sinks-chunked": (90,),
+    "attention-256-images": (90,),
     "split-norm": (90,),
 }
 
