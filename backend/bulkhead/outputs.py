@@ -28,6 +28,8 @@ class SampleOutput:
     cumulative_logprob: float | None = None
     """Over all of the sample's tokens so far, if `logprobs` was asked for."""
     logprobs: list[Logprobs] | None = None
+    stop_reason: str | None = field(default=None, kw_only=True)
+    """The stop string that has ended it, if one has."""
     if TYPE_CHECKING:
         flat_logprobs: FlatLogprobs | None = field(init=False)
         held_logprobs: object = field(init=False)
@@ -45,6 +47,8 @@ class RequestOutput:
     embedding: list[float] | None = None
     first_prompt_token: str | None = None
     """Beside `prompt_logprobs`: the text of the token that they leave out."""
+    num_cached_tokens: int = field(default=0, kw_only=True)
+    """Of the prompt's tokens, those that came from the prefix cache."""
     if TYPE_CHECKING:
         flat_prompt_logprobs: FlatLogprobs | None = field(init=False)
         held_prompt_logprobs: object = field(init=False)
@@ -54,7 +58,7 @@ class RequestOutput:
         for mine, new in zip(self.outputs, later.outputs, strict=True):
             mine.text += new.text
             mine.token_ids += new.token_ids
-            mine.finish_reason = new.finish_reason
+            mine.finish_reason, mine.stop_reason = new.finish_reason, new.stop_reason
             mine.cumulative_logprob = new.cumulative_logprob
             if new.held_logprobs is None:
                 continue

@@ -97,6 +97,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     lora_name: Annotated[str | None, readers.lora_name] = None
     structured_outputs: Annotated[StructuredOutputs | None, _read_structure] = None
     priority: Annotated[int, integer(-INT64_MAX - 1, INT64_MAX)] = 0
+    cache_salt: Annotated[str | None, text(limits.MAX_SALT_CHARS)] = None
     timeout_s: Annotated[float | None, number(0, 1e9, above=True)] = None
 
     def __post_init__(self) -> None:

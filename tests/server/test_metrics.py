@@ -62,6 +62,10 @@ def test_gauges_follow_a_running_request(triton):
     call = triton.submit("Hello", max_tokens=60_000, ignore_eos=True)
     wait_until(lambda: triton.metric("bulkhead_requests_running") == 1)
     wait_until(lambda: 0 < triton.metric("bulkhead_kv_cache_usage") < 1)
+    page = wait_until(lambda: (page := triton.metrics()).total("vllm:kv_cache_usage_perc") and page)
+    assert page.total("vllm:num_requests_running", model="llm") == 1
+    blocks = f"{page.total('bulkhead_kv_cache_blocks', model='llm'):.0f}"
+    assert page.total("vllm:cache_config_info", model="llm", block_size="16", num_gpu_blocks=blocks) == 1
     call.cancel()
     assert triton.metrics().state("llm") == "ready"
     assert psutil.Process(triton.rank_pids()[0]) in triton.stub().children(recursive=True)

@@ -14,6 +14,7 @@ class Sample:
     finish_reason: str | None = None
     cumulative_logprob: float | None = None
     logprobs: list[dict[str, dict[str, Any]]] = field(default_factory=list)
+    stop_reason: str | None = field(default=None, kw_only=True)
 
 
 @dataclass(slots=True)
@@ -26,6 +27,9 @@ class Chunk:
     time: float = field(default_factory=time.monotonic)
     """When it arrived."""
     first_prompt_token: str | None = field(default=None, kw_only=True)
+    input_token_ids: list[int] | None = field(default=None, kw_only=True)
+    num_cached_tokens: int = field(default=0, kw_only=True)
+    """Like `input_token_ids`, it comes with the first response."""
 
     @property
     def text(self) -> str:
@@ -61,7 +65,10 @@ class Answer(Chunk):
             mine.token_ids += new.token_ids
             mine.logprobs += new.logprobs
             mine.finish_reason, mine.cumulative_logprob = new.finish_reason, new.cumulative_logprob
+            mine.stop_reason = new.stop_reason
         self.num_input_tokens = chunk.num_input_tokens
+        if not self.chunks:
+            self.input_token_ids, self.num_cached_tokens = chunk.input_token_ids, chunk.num_cached_tokens
         if chunk.prompt_logprobs:
             self.prompt_logprobs, self.first_prompt_token = chunk.prompt_logprobs, chunk.first_prompt_token
         self.chunks.append(chunk)

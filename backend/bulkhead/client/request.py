@@ -29,6 +29,8 @@ class Request:
     """Ask for the prompt's embedding, which comes as JSON text. `sampling` may hold `dimensions`."""
     logprob_bytes: bool = field(default=False, kw_only=True)
     """In logprobs, a token that is part of a character also has its `bytes`."""
+    tokenize: Mapping[str, bool] | None = field(default=None, kw_only=True)
+    """Only tokenize the prompt, or decode its ids. It may hold `add_special_tokens` and `token_names`."""
 
     def message(self, model: str) -> Any:
         message = service_pb2.ModelInferRequest(model_name=self.model or model)
@@ -66,6 +68,10 @@ class Request:
             add("exclude_input_in_output", "BOOL", 1, b"\1")
         for output in {*_ALWAYS_RETURNED, *self.returns}:
             add(f"return_{output}", "BOOL", 1, b"\1")
+        if self.tokenize is not None:
+            add("tokenize", "BOOL", 1, b"\1")
+            for name, value in self.tokenize.items():
+                message.parameters[name].bool_param = value
         if self.logprob_bytes:
             message.parameters["logprob_bytes"].bool_param = True
         return message

@@ -58,6 +58,13 @@ def read_chunk(message: Any) -> Chunk:
         chunk.prompt_logprobs = _parse_list(next(_strings(raw["prompt_logprobs"])))
     if "first_prompt_token" in raw:
         chunk.first_prompt_token = next(_strings(raw["first_prompt_token"]))
+    if "input_token_ids" in raw:
+        chunk.input_token_ids = msgspec.json.decode(next(_strings(raw["input_token_ids"])))
+    if "num_cached_tokens" in raw:
+        (chunk.num_cached_tokens,) = struct.unpack("<I", raw["num_cached_tokens"])
+    if "stop_reason" in raw:
+        for sample, reason in zip(samples, _strings(raw["stop_reason"]), strict=True):
+            sample.stop_reason = reason or None
     (chunk.num_input_tokens,) = struct.unpack("<I", raw["num_input_tokens"])
     return chunk
 

@@ -12,6 +12,7 @@ import msgspec
 from bulkhead import values
 from bulkhead.engine.core.stats import ModelInfo, RequestRecord, Stats
 from bulkhead.engine.engine_thread import EngineThread
+from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.engine.outputs.collector import OutputCollector, as_prompts, collect
 from bulkhead.engine.request import Listener, RequestState
 from bulkhead.errors import BulkheadError, Cancelled, InvalidArgument, Unavailable, Unsupported
@@ -123,6 +124,14 @@ class Engine:
         self._model.preprocessor.pooling.check(dimensions, self._model.sizes.hidden_size)
         request = self._new_request(prompt, _DEFAULTS, listener, request_id, stream=False)
         request.embeds, request.dimensions = True, dimensions
+        return self._enqueue(request)
+
+    def submit_tokenization(
+        self, prompt: Prompt, options: Tokenization, listener: Listener, *, request_id: str | None = None
+    ) -> str:
+        """As `submit`. The one sample has the ids of a text or a chat, or else the text of ids."""
+        request = self._new_request(prompt, _DEFAULTS, listener, request_id, stream=False)
+        request.tokenization = options
         return self._enqueue(request)
 
     def _new_request(

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 import time
 from concurrent.futures import Future
+from hashlib import blake2b
 
 from bulkhead.engine.core.denylist import DENIED_S, Denylist
 from bulkhead.engine.core.engine_core import EngineCore
@@ -98,17 +99,20 @@ class EngineLoop:
         self._admitting[request] = self._loop.create_task(self._admit_or_end(request, weights))
 
     async def _admit_or_end(self, request: RequestState, weights: Future[AdapterFile] | None) -> None:
-        refusal = None
+        outcome: RequestOutput | BulkheadError | None = None
         try:
-            await self._admit(request, weights)
+            if request.tokenization:
+                outcome = await self._inputs.tokenize_only(request, request.tokenization)
+            else:
+                await self._admit(request, weights)
         except BulkheadError as error:
             # The traceback would keep the prompt alive for as long as the client keeps the error.
-            refusal = error.with_traceback(None)
+            outcome = error.with_traceback(None)
         except Exception as error:
             self._loop.call_exception_handler({"message": "Admitting a request failed", "exception": error})
         del self._admitting[request]
-        if refusal:
-            self.end_request(request, refusal)
+        if outcome:
+            self.end_request(request, outcome)
 
     async def _admit(self, request: RequestState, weights: Future[AdapterFile] | None) -> None:
         """All that lies between the queue and the scheduler. Each line may refuse the request."""
@@ -126,7 +130,8 @@ class EngineLoop:
     def _cache_salt(self, request: RequestState) -> bytes | None:
         """Without prefix caching, a request's samples still share its prompt."""
         if self._settings.enable_prefix_caching:
-            return b""
+            salt = request.params.cache_salt
+            return b"" if salt is None else blake2b(salt.encode(), digest_size=16).digest()
         return secrets.token_bytes(16) if request.params.n > 1 else None
 
     def _note_start(self, number: int) -> None:
@@ -151,7 +156,7 @@ class EngineLoop:
                 self.scheduler.remove(sample.sequence)
         if isinstance(outcome, BulkheadError):
             self.stats.finished(request.record(_FINISH_REASONS.get(outcome.code, "error")))
-        else:
+        elif not request.tokenization:
             self.stats.finished(request.record(None))
             self._denylist.discard(request.samples[0].sequence.fingerprint)
         request.prompt = ""

@@ -176,6 +176,7 @@ class EngineThread:
             running=running,
             waiting=max(0, len(self.admission) - running),
             kv_blocks=scheduler.kv_cache.num_blocks,
+            block_size=self._settings.block_size,
             free_kv_blocks=scheduler.kv_cache.num_free_blocks,
             state_slots=scheduler.states.num_slots if scheduler.states else 0,
             free_state_slots=scheduler.states.num_free_slots if scheduler.states else 0,

@@ -14,6 +14,7 @@ from bulkhead.errors import BulkheadError
 from bulkhead.ipc.messages import ModelSizes
 from bulkhead.libraries import explaining_failure
 from bulkhead.settings import Settings
+from bulkhead.settings.generation import load_defaults
 from bulkhead.supervisor.supervisor import Supervisor
 from bulkhead.tool_calls import special_markers
 
@@ -67,6 +68,9 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
         weight_bytes=loaded.weight_bytes,
         kv_bytes=loaded.kv_bytes,
         state_bytes=loaded.state_bytes,
+        sampling_defaults=load_defaults(
+            settings.generation_config, settings.override_generation_config, folder
+        ),
         tool_format=preprocessor.tool_format,
         special_markers=special_markers(tokenizer.added, tokenizer.special_ids) if tokenizer else {},
     )

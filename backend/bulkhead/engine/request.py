@@ -12,6 +12,7 @@ from bulkhead.engine.core.sequence import Sequence
 from bulkhead.engine.core.stats import RequestRecord
 from bulkhead.engine.inputs.packed_prompts import PackedPrompt
 from bulkhead.engine.inputs.preprocessor import ProcessedInputs
+from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.engine.inputs.tokenizer import Tokenizer
 from bulkhead.engine.outputs.detokenizer import IncrementalDetokenizer
 from bulkhead.engine.structured_output import Constraint
@@ -54,6 +55,8 @@ class RequestState:
     """What it counts for in the queue's bound, until it first runs."""
     embeds: bool = False
     dimensions: int | None = None
+    tokenization: Tokenization | None = None
+    """Set if it only tokenizes."""
 
     prompt_ids: list[int] = field(default_factory=list)
     samples: list[SampleState] = field(default_factory=list)
@@ -155,6 +158,7 @@ class RequestState:
                     index, sample.utf8.decode(), sample.token_ids.tolist(), sample.finish_reason
                 )
                 del sample.utf8[:], sample.token_ids[:]
+            new.stop_reason = sample.detokenizer.stop_string
             if sample.logprobs is not None:
                 new.cumulative_logprob, new.flat_logprobs = sample.cumulative_logprob, sample.logprobs
                 sample.logprobs = self._new_logprobs(self.params.logprobs)
@@ -162,6 +166,7 @@ class RequestState:
         output = RequestOutput(
             self.id, self.prompt_ids, outputs, not self.num_unfinished, None, self.embedding
         )
+        output.num_cached_tokens = self.samples[0].sequence.num_cached_tokens
         if self.prompt_logprobs is not None:
             output.flat_prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
             if self._tokenizer and self.params.detokenize:

@@ -14,7 +14,11 @@ OPTIONAL_OUTPUTS = {
     "token_ids": ("TYPE_STRING", -1),
     "prompt_logprobs": ("TYPE_STRING", 1),
     "first_prompt_token": ("TYPE_STRING", 1),
+    "input_token_ids": ("TYPE_STRING", 1),
+    "num_cached_tokens": ("TYPE_UINT32", 1),
+    "stop_reason": ("TYPE_STRING", -1),
 }
+FIRST_RESPONSE_ONLY = frozenset({"input_token_ids", "num_cached_tokens"})
 OUTPUTS = {"text_output": ("TYPE_STRING", -1), **OPTIONAL_OUTPUTS}
 INPUTS = {
     "text_input": ("TYPE_STRING", 1),
@@ -23,6 +27,7 @@ INPUTS = {
     "embedding_request": ("TYPE_STRING", 1),
     "image": ("TYPE_STRING", -1),
     "describe": ("TYPE_BOOL", 1),
+    "tokenize": ("TYPE_BOOL", 1),
     "stream": ("TYPE_BOOL", 1),
     "sampling_parameters": ("TYPE_STRING", 1),
     "exclude_input_in_output": ("TYPE_BOOL", 1),

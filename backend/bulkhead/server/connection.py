@@ -1,6 +1,7 @@
 """Joins a request's Triton response sender to the engine that runs the request."""
 
 import itertools
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from bulkhead import limits
@@ -8,6 +9,7 @@ from bulkhead.answer_size import AnswerSize, too_large
 from bulkhead.errors import BulkheadError
 from bulkhead.outputs import RequestOutput
 from bulkhead.server import responses
+from bulkhead.server.config import FIRST_RESPONSE_ONLY
 from bulkhead.server.inputs import ECHO_ADVICE, ResponseFormat
 
 if TYPE_CHECKING:
@@ -39,6 +41,9 @@ class TritonConnection:
             if size.sent_bytes > limits.MAX_ANSWER_BYTES:
                 raise too_large(ECHO_ADVICE)
         responses.send_output(self._sender, output, self._response_format, echo)
+        if not (output.finished or FIRST_RESPONSE_ONLY.isdisjoint(returns := self._response_format.returns)):
+            later = tuple(name for name in returns if name not in FIRST_RESPONSE_ONLY)
+            self._response_format = replace(self._response_format, returns=later)
 
     def fail(self, error: BulkheadError) -> None:
         responses.send_error(self._sender, error)

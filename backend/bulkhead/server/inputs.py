@@ -9,6 +9,7 @@ from msgspec import structs
 
 from bulkhead import limits, values
 from bulkhead.answer_size import too_large
+from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.prompts import Chat, Prompt
 from bulkhead.sampling_params import SamplingParams
@@ -53,11 +54,18 @@ class EmbeddingRequest:
     response_format: ResponseFormat
 
 
+@dataclass(frozen=True, slots=True)
+class TokenizeRequest:
+    prompt: Prompt
+    options: Tokenization
+    response_format: ResponseFormat
+
+
 class DescribeRequest:
     """A question about the model, which computes nothing."""
 
 
-def read_request(request: Any) -> GenerationRequest | EmbeddingRequest | DescribeRequest:
+def read_request(request: Any) -> GenerationRequest | EmbeddingRequest | TokenizeRequest | DescribeRequest:
     arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
     if _flag(arrays, "describe", False):
         return DescribeRequest()
@@ -72,6 +80,9 @@ def read_request(request: Any) -> GenerationRequest | EmbeddingRequest | Describ
         return _read_embedding(_bytes(arrays, "embedding_request"), returns)
 
     prompt = _read_prompt(arrays)
+    if _flag(arrays, "tokenize", False):
+        response_format = ResponseFormat(tuple({*returns, "token_ids"}))
+        return TokenizeRequest(prompt, _read_tokenization(parameters), response_format)
     stream = _flag(arrays, "stream", False)
     echo = not _flag(arrays, "exclude_input_in_output", stream)
     if echo and stream:
@@ -168,6 +179,11 @@ def _read_params(arrays: dict[str, Any], parameters: dict[str, Any]) -> Sampling
             ", ".join(ignored),
         )
     return params
+
+
+def _read_tokenization(parameters: dict[str, Any]) -> Tokenization:
+    given = _fields("the request's parameters", parameters, "add_special_tokens", "token_names")
+    return Tokenization(**{key: values.boolean(key, value) for key, value in given.items()})
 
 
 def _read_embedding(data: bytes, returns: tuple[str, ...]) -> EmbeddingRequest:

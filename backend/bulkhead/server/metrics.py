@@ -17,6 +17,11 @@ HELP = {
     "vllm:request_prompt_tokens": "Tokens in a request's prompt.",
     "vllm:request_generation_tokens": "Tokens generated for a request.",
     "vllm:request_params_n": "Samples that a request asked for.",
+    "vllm:num_requests_running": "Requests in the running batch.",
+    "vllm:num_requests_waiting": "Requests in the queue.",
+    "vllm:kv_cache_usage_perc": "Share of the KV cache's blocks in use, from 0 to 1.",
+    "vllm:gpu_cache_usage_perc": "The older name of vllm:kv_cache_usage_perc.",
+    "vllm:cache_config_info": "Always 1. The labels give the KV cache's size.",
     "bulkhead_queue_time_seconds": "From a request's arrival to its first step.",
     "bulkhead_longest_pause_seconds": "A request's longest wait for its next token.",
     "bulkhead_requests_finished_total": "Requests that have ended, by reason.",
@@ -39,6 +44,13 @@ HELP = {
     "bulkhead_recurrent_state_slots": "Slots of recurrent state.",
     "bulkhead_rank_pid": "Process id of each active and standby rank.",
 }
+_VLLM_GAUGES = {
+    "vllm:num_requests_running": "bulkhead_requests_running",
+    "vllm:num_requests_waiting": "bulkhead_requests_waiting",
+    "vllm:kv_cache_usage_perc": "bulkhead_kv_cache_usage",
+    "vllm:gpu_cache_usage_perc": "bulkhead_kv_cache_usage",
+}
+"""The names under which routers, such as the Kubernetes inference gateway, look for our gauges."""
 _REASONS = ("stop", "length", "cancelled", "timeout", "error", "refused", "invalid")
 
 # Every bound that the vLLM backend has is among these, so a query for one `le` still finds it.
@@ -137,6 +149,9 @@ def _gauges(stats: Stats) -> dict[SeriesKey, float]:
         # Rounded, as each change is a round trip to Triton.
         SeriesKey("bulkhead_heartbeat_timestamp_seconds"): time.time() // 5 * 5,
     }
+    found |= {SeriesKey(name): found[SeriesKey(ours)] for name, ours in _VLLM_GAUGES.items()}
+    cache = (("block_size", str(stats.block_size)), ("num_gpu_blocks", str(stats.kv_blocks)))
+    found[SeriesKey("vllm:cache_config_info", cache)] = 1
     for role, pids in (("active", stats.active_pids), ("standby", stats.standby_pids)):
         for rank, pid in enumerate(pids):
             found[SeriesKey("bulkhead_rank_pid", (("rank", str(rank)), ("role", role)))] = pid

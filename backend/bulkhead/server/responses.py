@@ -69,6 +69,11 @@ def _first_prompt_token(output: RequestOutput, response_format: ResponseFormat) 
     return None if output.first_prompt_token is None else _strings([output.first_prompt_token.encode()])
 
 
+def _stop_reason(output: RequestOutput, response_format: ResponseFormat) -> Any:
+    reasons = [(sample.stop_reason or "").encode() for sample in output.outputs]
+    return _strings(reasons) if any(reasons) else None
+
+
 _BUILDERS: dict[str, Callable[[RequestOutput, ResponseFormat], Any]] = {
     "finish_reason": lambda output, _: _strings([str(s.finish_reason).encode() for s in output.outputs]),
     "cumulative_logprob": lambda output, _: np.array(
@@ -83,4 +88,7 @@ _BUILDERS: dict[str, Callable[[RequestOutput, ResponseFormat], Any]] = {
     "token_ids": lambda output, _: _strings([encode(s.token_ids) for s in output.outputs]),
     "prompt_logprobs": _prompt_logprobs,
     "first_prompt_token": _first_prompt_token,
+    "input_token_ids": lambda output, _: _strings([encode(output.prompt_token_ids)]),
+    "num_cached_tokens": lambda output, _: np.array([output.num_cached_tokens], np.uint32),
+    "stop_reason": _stop_reason,
 }

@@ -22,7 +22,7 @@ from bulkhead.errors import BulkheadError, Unavailable, error_for
 from bulkhead.machine import return_free_memory
 from bulkhead.server import control, responses
 from bulkhead.server.connection import TritonConnection
-from bulkhead.server.inputs import DescribeRequest, EmbeddingRequest, read_request
+from bulkhead.server.inputs import DescribeRequest, EmbeddingRequest, TokenizeRequest, read_request
 from bulkhead.server.instance_lease import InstanceLease
 from bulkhead.server.launcher_channel import LauncherChannel, LoadReport
 from bulkhead.server.metrics import MetricsReporter
@@ -125,6 +125,7 @@ class Service:
                 "state": engine.stats().state,
                 "max_model_len": engine.info.max_model_len,
                 "adapters": engine.list_loras(),
+                "sampling_defaults": engine.info.sampling_defaults,
                 "tool_format": engine.info.tool_format,
                 "special_markers": engine.info.special_markers,
             }
@@ -137,6 +138,8 @@ class Service:
             engine.submit_embedding(
                 parsed.prompt, listener, dimensions=parsed.dimensions, request_id=request_id
             )
+        elif isinstance(parsed, TokenizeRequest):
+            engine.submit_tokenization(parsed.prompt, parsed.options, listener, request_id=request_id)
         else:
             engine.submit(parsed.prompt, parsed.params, listener, request_id=request_id, stream=parsed.stream)
         self._response_sender.add(stream)

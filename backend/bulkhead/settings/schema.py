@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from msgspec import Struct, structs
 
-from bulkhead.settings import paths, readers
+from bulkhead.settings import generation, paths, readers
 from bulkhead.settings.overrides import read_overrides, read_rope_theta
 from bulkhead.settings.speculation import Speculation, read_speculation
 from bulkhead.settings.vllm_keys import read_kv_cache_dtype, read_model_impl
@@ -197,6 +197,19 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_queued_bytes: Annotated[
         int, Setting("most memory that waiting requests may take; more are refused", readers.byte_count)
     ] = 256 * 2**20
+    generation_config: Annotated[
+        str | None,
+        Setting(
+            "auto, or a folder: the gateway takes its sampling defaults from that generation_config.json",
+            generation.read_source,
+            switch=True,
+            resolve=generation.resolve_source,
+        ),
+    ] = None
+    override_generation_config: Annotated[
+        dict[str, Any] | None,
+        Setting("changes to the gateway's sampling defaults, as JSON", generation.read_override, switch=True),
+    ] = None
     disable_log_stats: Annotated[bool, Setting("do not log the periodic statistics line")] = False
 
     # Recovery

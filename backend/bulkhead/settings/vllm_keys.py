@@ -65,11 +65,10 @@ _IGNORED_BECAUSE = {
         numa_bind_cpus""",
     "every model both generates and embeds": "task runner convert",
     "structured output always uses llguidance": "guided_decoding_backend guided_decoding_disable_fallback",
-    "a request's defaults never come from the checkpoint, as under the vLLM backend": "generation_config",
     "it belongs to vLLM's own HTTP server": """enable_auto_tool_choice tool_call_parser uvicorn_log_level
         response_role chat_template_content_format""",
-    "Triton does the tracing": """otlp_traces_endpoint collect_detailed_traces show_hidden_metrics_for_version
-        enable_layerwise_nvtx_tracing profiler_config""",
+    "the gateway and Triton do the tracing": """otlp_traces_endpoint collect_detailed_traces
+        show_hidden_metrics_for_version enable_layerwise_nvtx_tracing profiler_config""",
     "it tunes a part of vLLM that Bulkhead does not have": """lora_dtype lora_extra_vocab_size
         fully_sharded_loras max_seq_len_to_capture max_context_len_to_capture compilation_config
         cuda_graph_sizes cudagraph_capture_sizes max_cudagraph_capture_size optimization_level
@@ -110,7 +109,6 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "logprobs_mode": (("raw_logprobs",), "logprobs are always those of the model's own logits"),
     "hf_token": (("true",), "set HF_TOKEN in the server's environment"),
     "hf_config_path": ((), "use hf_overrides"),
-    "override_generation_config": ((), "send the sampling parameters with each request"),
     "pooler_config": ((), "pooling follows the checkpoint's sentence-transformers files"),
     "override_pooler_config": ((), "pooling follows the checkpoint's sentence-transformers files"),
     "chat_template": ((), "put it in chat_template.jinja, in the folder that tokenizer names"),

@@ -340,6 +340,7 @@ class Scheduler:
         if not (sequence.version or sequence.index or sequence.diagnostic):
             self.queried_tokens += len(sequence.tokens)
             self.hit_tokens += hit.num_tokens
+            sequence.num_cached_tokens = hit.num_tokens
         insort(self.running, sequence, key=_sort_key)
         return True
 

@@ -61,6 +61,8 @@ class Sequence:
     """Tokens that steps in flight will sample."""
     version: int = 0
     """Grows with each rollback. What an earlier version has in flight is dropped."""
+    num_cached_tokens: int = 0
+    """Of its prompt, found in the prefix cache when it first started."""
     known_to_ranks: bool = False
     block_hashes: list[bytes] = field(default_factory=list)
     ended: bool = False

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from bulkhead.settings.generation import SamplingDefaults
+
 State = Literal["loading", "ready", "recovering", "stuck", "failed", "closed"]
 
 
@@ -22,6 +24,8 @@ class ModelInfo:
     """The markers of tool calls, such as `<tool_call>`, that are special tokens, with their ids."""
     state_bytes: int = 0
     """Of all slots of recurrent state."""
+    sampling_defaults: SamplingDefaults = field(default_factory=SamplingDefaults, hash=False, kw_only=True)
+    """For the gateway. The engine itself applies none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +63,7 @@ class Stats:
     generated_tokens: int = 0
     prefix_queried_tokens: int = 0
     prefix_hit_tokens: int = 0
+    block_size: int = field(default=0, kw_only=True)
     preemptions: int = 0
     guessed_tokens: int = 0
     accepted_guesses: int = 0

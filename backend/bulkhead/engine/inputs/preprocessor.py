@@ -17,11 +17,13 @@ from bulkhead.engine.executors import LAST_TIER, TIER_BYTES, TIER_CPU_S
 from bulkhead.engine.inputs.chat.template import ChatTemplate
 from bulkhead.engine.inputs.packed_prompts import PackedPrompt, SerializedChat, as_text, pack, size_of
 from bulkhead.engine.inputs.sandbox import NeedsNextTier, Sandbox
+from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.engine.inputs.tokenizer import Tokenizer
 from bulkhead.engine.outputs.pooling import Pooling
 from bulkhead.engine.structured_output.constraint import BadWords, Constraint, Rules
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.files import path_text, read_object
+from bulkhead.outputs import SampleOutput
 from bulkhead.prompts import Prompt
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.settings import Settings
@@ -135,6 +137,22 @@ class InputPreprocessor:
                 text = self._shorten(prompt, most, most + 1, tokenizer.truncates_left)
                 prompt = pack(tokenizer.encode_at_most(text, most))
         return self._token_ids(prompt, None, self._length, "shorten it", tier)
+
+    def prepare_tokenization(self, prompt: PackedPrompt, options: Tokenization, tier: int) -> SampleOutput:
+        """A prompt may be longer than the model takes, since that is what a client wants to find out."""
+        tokenizer = self._text_for("tokenize")
+        if isinstance(prompt, array):
+            _check_ids("the prompt", prompt, max(self._vocab_size, tokenizer.size))
+            return options.decoded(tokenizer, prompt.tolist())
+        text = self._render(prompt, tier) if isinstance(prompt, SerializedChat) else as_text(prompt)
+        if len(text) > self._most_chars:
+            raise InvalidArgument(
+                f"the prompt is over the limit of {self._most_chars:,} characters; split it"
+            )
+        special = options.add_special_tokens
+        if special is None:
+            special = not isinstance(prompt, SerializedChat)
+        return options.encoded(tokenizer, tokenizer.encode(text, special))
 
     def compact(self, params: SamplingParams) -> SamplingParams:
         """Checked parameters with the same meaning, in less memory."""

@@ -4,8 +4,10 @@ from bulkhead.engine.executors import Executors, WorkKind, tier_for
 from bulkhead.engine.inputs.packed_prompts import SerializedChat, size_of
 from bulkhead.engine.inputs.preprocessor import InputPreprocessor, ProcessedInputs
 from bulkhead.engine.inputs.request_size import rules_source_bytes
+from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.engine.request import RequestState
 from bulkhead.engine.structured_output import Constraint
+from bulkhead.outputs import RequestOutput
 
 # A byte of a grammar takes about so many times as long as a byte of text.
 _GRAMMAR_WEIGHT = 4
@@ -29,6 +31,15 @@ class InputProcessor:
         return await self._executors.run(
             kind, tier_for(size), lambda tier: self._tokenize(request, constraints, tier)
         )
+
+    async def tokenize_only(self, request: RequestState, options: Tokenization) -> RequestOutput:
+        kind: WorkKind = "chat" if isinstance(request.prompt, SerializedChat) else "text"
+        sample = await self._executors.run(
+            kind,
+            tier_for(size_of(request.prompt)),
+            lambda tier: self._preprocessor.prepare_tokenization(request.prompt, options, tier),
+        )
+        return RequestOutput(request.id, sample.token_ids, [sample], finished=True)
 
     def _tokenize(self, request: RequestState, constraints: list[Constraint], tier: int) -> ProcessedInputs:
         preprocessor = self._preprocessor

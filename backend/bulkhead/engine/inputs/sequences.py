@@ -11,7 +11,7 @@ from bulkhead.engine.inputs.packed_sampling import pack_sampling
 from bulkhead.engine.lora.peft_files import AdapterFile
 from bulkhead.engine.request import RequestState, Seed
 
-_NEVER_SEEN_BY_RANKS = ("priority", "timeout_s")
+_NEVER_SEEN_BY_RANKS = ("priority", "timeout_s", "cache_salt")
 _TEXTS = ("stop", "bad_words", "structured_outputs")
 
 

@@ -23,6 +23,7 @@ class IncrementalDetokenizer:
         "_stops",
         "_token_stops",
         "_tokenizer",
+        "stop_string",
         "stopped",
     )
 
@@ -30,6 +31,8 @@ class IncrementalDetokenizer:
         self, tokenizer: Tokenizer | None, prompt_ids: Sequence[int], params: SamplingParams
     ) -> None:
         self.stopped = False
+        self.stop_string: str | None = None
+        """The one that has ended the text."""
         self._tokenizer = tokenizer if params.detokenize else None
         self._params = params
         self._stops = sorted(params.stop)
@@ -96,7 +99,9 @@ class IncrementalDetokenizer:
             ]
             if matches:
                 end, start = min(matches)
-                self.stopped = True
+                self.stopped, found = True, window[start:end]
+                spelled = dict(zip(self._token_stops, self._params.stop, strict=False))
+                self.stop_string = spelled.get(found, found)
                 return window[old:end] if include else window[:start]
         # A position that fails is never looked at again.
         safe = 0

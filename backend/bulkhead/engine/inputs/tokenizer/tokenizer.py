@@ -116,6 +116,10 @@ class Tokenizer:
         pieces = [*map(self.opening_piece, kept[:1]), *map(self.piece, kept[1:])]
         return b"".join(pieces).decode(errors="replace")
 
+    def names(self, ids: Iterable[int]) -> list[str]:
+        """As the vocabulary spells them."""
+        return [self._backend.id_to_token(token) or "" for token in ids]
+
     def token_text(self, token: int) -> str:
         """The token as it reads within a text. Part of a character reads as U+FFFD."""
         return self.piece(token).decode(errors="replace")
