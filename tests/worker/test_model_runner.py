@@ -22,7 +22,7 @@ class Bench:
     """A GPU, its kernels and a model in one. The token after t is t + 1."""
 
     device, label = torch.device("cpu"), "the test's GPU"
-    replays_any_batch, recordable, argmax_head, digest = False, True, None, 0
+    replays_any_batch, recordable, argmax_head, tower, digest = False, True, None, None, 0
     upload = staticmethod(torch.from_numpy)
     download = staticmethod(torch.clone)
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 MAX_UNFINISHED_TILES = 4
 """How many tiles may be between their first block and their last. Each holds a state for every patch."""
+_LEAST_CACHE_TOKENS = 16_384
 
 Processor = Literal["idefics3", "smolvlm", "qwen2_vl", "gemma3", "gemma4"]
 """Whose rules resize a picture and expand its placeholder. Qwen3-VL and Qwen3.5 follow Qwen2-VL's."""
@@ -32,10 +33,13 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
     width: int
     block_weights: int
     """The tower has `blocks` blocks, each with so many weights, and a patch's state has `width` numbers."""
+    feature_size: int
+    """How many numbers the ranks keep for each token of a finished tile."""
     mrope: bool = False
     """Steps need `Step.rope_shifts`."""
     bidirectional: bool = False
-    """A tile's tokens see each other in the language model, so a step has all of them or none."""
+    """A tile's tokens see each other in the language model, so a step never ends within a tile. It may
+    begin within one, after a prefix hit."""
 
     @property
     def token_size(self) -> int:
@@ -46,6 +50,16 @@ class VisionSpec(Struct, frozen=True, kw_only=True):
         """The arithmetic of one block on a tile of so many tokens. A block with windows does less."""
         patches = tokens * self.merge_size**2
         return 2 * patches * self.block_weights + 4 * patches**2 * self.width
+
+    def cache_tokens(self, step_tokens: int) -> int:
+        """The largest tile can be encoded beside all that a step uses."""
+        return max(_LEAST_CACHE_TOKENS, step_tokens) + self.max_tile_tokens
+
+    def stored_numbers(self, step_tokens: int) -> int:
+        """The most that a rank holds of tiles, with one step's copy. Patches of Qwen's also have angles."""
+        unfinished = min(MAX_UNFINISHED_TILES * self.max_tile_tokens, self.cache_tokens(step_tokens))
+        states = unfinished * self.merge_size**2 * self.width * 5 // 4
+        return states + (self.cache_tokens(step_tokens) + step_tokens) * self.feature_size
 
 
 class LoadedTower(Struct, frozen=True):

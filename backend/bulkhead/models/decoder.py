@@ -14,6 +14,8 @@ from bulkhead.models.layers.embedding import Embedding
 from bulkhead.models.layers.head import LMHead
 from bulkhead.models.layers.hidden import Hidden
 from bulkhead.models.layers.lora import LoraWeights
+from bulkhead.models.layers.vision.features import ImageFeatures
+from bulkhead.models.layers.vision.tower import TowerWeights
 from bulkhead.models.parallel import Communicator
 from bulkhead.models.protocol import ForwardBatch, Tick
 from bulkhead.settings import Settings
@@ -34,6 +36,8 @@ class DecoderWeights:
     """For the hidden states that the stage before sends."""
     passed_on: tuple[Buffer, ...]
     """What else goes from stage to stage."""
+    tower: TowerWeights | None
+    """Only the first stage's has memory."""
     context: LoadContext
     settings: Settings
     lora_prefix: str
@@ -48,6 +52,8 @@ class DecoderWeights:
 
     def fill(self, tick: Tick) -> None:
         self.context.weights.fill(tick)
+        if self.tower and self.context.shard.stage == 0:
+            self.tower.context.weights.fill(tick)
 
     def build(
         self,
@@ -80,12 +86,18 @@ class Decoder:
     def __init__(self, weights: DecoderWeights, context: ForwardContext) -> None:
         self._weights, self._context = weights, context
         self.argmax_head = weights.head.argmax_head
+        self.tower = weights.tower.build(context.communicator) if weights.tower else None
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         weights, context, communicator = self._weights, self._context, self._context.communicator
         context.begin(batch)
+        images = None
+        if batch.images and weights.tower:
+            images = ImageFeatures(context, batch.images, weights.tower.spec, weights.received.width)
         if context.shard.stage == 0:
             x = weights.embedding.embed(context)
+            if images:
+                images.embed(x)
             if weights.per_layer_inputs:
                 weights.per_layer_inputs(x)
         else:
@@ -93,9 +105,13 @@ class Decoder:
             communicator.receive(x.tensor)
             for buffer in weights.passed_on:
                 communicator.receive(context.empty(buffer))
+            if images:
+                images.receive(min(weights.blocks))
         for index, block in weights.blocks.items():
             communicator.enter_layer(index)
             x = block(x)
+            if images:
+                images.after_block(index, x)
         if context.shard.last:
             for layer in weights.final_layers:
                 x = layer(x)
@@ -103,6 +119,8 @@ class Decoder:
             communicator.send(x.tensor)
             for buffer in weights.passed_on:
                 communicator.send(context.contents[buffer.name])
+            if images:
+                images.send()
         return x.tensor
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from typing import Final
 import torch
 from torch import Tensor
 
+from bulkhead.errors import BulkheadError
 from bulkhead.models.decoder import DecoderWeights
 from bulkhead.models.description import Description
 from bulkhead.models.layers.attention import Attention
@@ -18,6 +19,7 @@ from bulkhead.models.layers.base import Layer
 from bulkhead.models.layers.context import LoadContext
 from bulkhead.models.layers.embedding import Embedding
 from bulkhead.models.layers.head import LMHead
+from bulkhead.models.layers.vision.tower import TowerWeights
 from bulkhead.models.loader.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from bulkhead.models.loader.quantization import layouts
 from bulkhead.models.loader.weight_loader import WeightLoader, keeps_stored_types
@@ -94,7 +96,14 @@ class DecoderLoader:
         kernels: Kernels,
     ) -> None:
         self.description, self._checkpoint, self._settings = description, checkpoint, settings
-        self._shard, self._kernels, self.notes = shard, kernels, description.notes
+        self._shard, self._kernels = shard, kernels
+        try:
+            # All ranks must decide alike, and a quantized matrix may fit one rank's part and not another's.
+            for rank in range(shard.ranks):
+                self._load_tower(_no_memory, replace(shard, rank=rank))
+        except BulkheadError as error:
+            self.description = description.without_tower(error)
+        self.notes = self.description.notes
         self._prefix = _find_prefix(description, checkpoint)
         self._spelled = _find_spelling(description, checkpoint, self._prefix)
         has_head = self._context(_no_memory).weights.has(description.head.module)
@@ -128,6 +137,7 @@ class DecoderLoader:
             head=head,
             received=here.add_buffer("residual", model.hidden_size),
             passed_on=(here.add_buffer(*inputs.buffer),) if inputs else (),
+            tower=self._load_tower(allocate if shard.stage == 0 else _no_memory, shard),
             context=here,
             settings=self._settings,
             lora_prefix=model.prefixes[0],
@@ -149,6 +159,18 @@ class DecoderLoader:
             if self.generates:
                 head.load(last)
         return embedding, head
+
+    def _load_tower(self, allocate: Allocate, shard: Shard) -> TowerWeights | None:
+        """It is never quantized at load. Few quantizers touch it either, so dummy weights are plain."""
+        model, settings = self.description, self._settings
+        if not (model.tower and (spec := model.vision_spec())):
+            return None
+        is_dummy = settings.load_format == "dummy"
+        scheme = None if is_dummy else model.stored_scheme
+        weights = WeightLoader(self._checkpoint, str, self._kernels, allocate, settings, scheme, None)
+        context = LoadContext(weights, shard)
+        tower = model.tower.loaded(context, lambda prefix: is_dummy or self._checkpoint.has_prefix(prefix))
+        return TowerWeights(tower, spec, context)
 
     def _context(self, allocate: Allocate) -> LoadContext:
         schemes = (self.description.stored_scheme, self.description.load_scheme)

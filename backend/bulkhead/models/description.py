@@ -1,15 +1,18 @@
 """What a family makes of `config.json`: a model's layers, still without weights."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
-from bulkhead.errors import InvalidArgument
+from bulkhead.errors import BulkheadError, InvalidArgument
 from bulkhead.ipc.messages import ModelSizes
+from bulkhead.ipc.vision import VisionSpec
 from bulkhead.models.layers.base import L, Layer
 from bulkhead.models.layers.embedding import Embedding
 from bulkhead.models.layers.head import LMHead
 from bulkhead.models.layers.linear import Linear
 from bulkhead.models.layers.per_layer_inputs import PerLayerInputs
+from bulkhead.models.layers.rope import Rope
+from bulkhead.models.layers.vision.tower import Tower
 from bulkhead.models.loader.quantization.schemes import Scheme
 
 
@@ -39,6 +42,8 @@ class Description:
     """A pattern for tensors that a checkpoint may hold and that are no weights of this model."""
 
     # The registry fills in the rest, which is the same for all families.
+    tower: Tower | None = None
+    """`find` does not look into it."""
     dtype: str = "float32"
     stored_scheme: Scheme | None = None
     load_scheme: Scheme | None = None
@@ -63,16 +68,29 @@ class Description:
             for module, shape in linear.shapes().items()
         }
         head = self.head
-        return ModelSizes(head.vocab_size, head.size, len(self.layers), self.max_model_len, lora_targets)
+        sizes = (head.vocab_size, head.size, len(self.layers), self.max_model_len, lora_targets)
+        return ModelSizes(*sizes, vision=self.vision_spec())
+
+    def without_tower(self, cause: BulkheadError) -> "Description":
+        note = f"only text is served, since the vision tower cannot be: {cause.reason}"
+        return replace(self, tower=None, notes=(*self.notes, note))
+
+    def vision_spec(self) -> VisionSpec | None:
+        mrope = any(rope.axes for rope in self.find(Rope))
+        return self.tower.spec(self.hidden_size, mrope) if self.tower else None
 
     def check_ranks(self, ranks: int) -> None:
-        limits: dict[str, int] = {}
-        for layer in self.find(Layer):
-            for what, most in layer.split_limits().items():
-                limits[what] = min(most, limits.get(what, most))
-        for what, most in limits.items():
-            if ranks > most:
-                raise InvalidArgument(
-                    f"tensor_parallel_size is {ranks}, but this model has only {most} {what} and each rank "
-                    f"needs one; use at most {min(limits.values())}"
-                )
+        check_split(self.find(Layer), ranks)
+
+
+def check_split(layers: Iterable[Layer], ranks: int) -> None:
+    limits: dict[str, int] = {}
+    for layer in layers:
+        for what, most in layer.split_limits().items():
+            limits[what] = min(most, limits.get(what, most))
+    for what, most in limits.items():
+        if ranks > most:
+            raise InvalidArgument(
+                f"tensor_parallel_size is {ranks}, but this model has only {most} {what} and each rank "
+                f"needs one; use at most {min(limits.values())}"
+            )

@@ -12,12 +12,26 @@ from torch import Tensor
 
 from bulkhead.ipc.cache_spec import CacheSpec, StateSpec
 from bulkhead.ipc.messages import AdapterModule, ModelSizes
+from bulkhead.ipc.vision import ImageSpan, VisionSpec
 from bulkhead.models.parallel import Communicator, Shard
 from bulkhead_kernels.interface import ArgmaxIndex, Kernels
 from bulkhead_kernels.operands import Allocate, Batch, KVCache, StateBatch
 
 Tick = Callable[[], None]
 """Posts progress, so that long work is not taken for a hang."""
+
+
+@dataclass(frozen=True)
+class ImageInputs:
+    """The image tokens of one forward pass. Such a pass is never recorded, so it may use any operation."""
+
+    spans: Sequence[ImageSpan]
+    indices: Tensor
+    """Int64: those of the spans' tokens in the pass, rising."""
+    features: Tensor | None
+    """Their rows of `TileEncoding.features`. Only the first stage has them."""
+    positions: Tensor | None = None
+    """Under M-RoPE, int64 [tokens, 3]: the time, row and column of every token of the pass, text included."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +49,9 @@ class ForwardBatch:
     that the rest of the pass reads. The runner can then drop the tokens whose states it has no use for."""
     state_batch: StateBatch | None = None
     """For all of `ModelWeights.state_specs`; None if this stage has none."""
+    rope_positions: Tensor | None = None
+    """Under M-RoPE, for a pass without images: where RoPE puts each token, in place of `positions`."""
+    images: ImageInputs | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +61,31 @@ class ArgmaxHead:
     argmax_index: ArgmaxIndex
     firsts: tuple[int, ...]
     """The first token of each rank's part of the vocabulary."""
+
+
+class TileEncoding(Protocol):
+    """One tile on its way through a tower."""
+
+    @property
+    def features(self) -> Tensor:
+        """[tokens, `VisionSpec.feature_size`], row by row of the tile. It is full after the last block."""
+
+    def run_block(self, index: int) -> None:
+        """Each in turn. Any other work may come between two."""
+
+
+class VisionTower(Protocol):
+    """Every stage has one, and only the first stage's can run."""
+
+    @property
+    def spec(self) -> VisionSpec: ...
+
+    @property
+    def warm_up_blocks(self) -> list[int]:
+        """Blocks that between them launch every kernel that the others do."""
+
+    def begin(self, pixels: Tensor) -> TileEncoding:
+        """From normalized float32 [height, width, 3], in whole tokens."""
 
 
 class Model(Protocol):
@@ -58,6 +100,10 @@ class Model(Protocol):
 
     @property
     def argmax_head(self) -> ArgmaxHead | None: ...
+
+    @property
+    def tower(self) -> VisionTower | None:
+        """None if the model takes no images."""
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         """Each token's hidden state after this stage, in a buffer that the next call overwrites."""

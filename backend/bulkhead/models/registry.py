@@ -8,7 +8,7 @@ from bulkhead.errors import BulkheadError, Unsupported
 from bulkhead.models.config import Config
 from bulkhead.models.config_files import ConfigFiles
 from bulkhead.models.decoder_loader import DecoderDefinition
-from bulkhead.models.description import Description
+from bulkhead.models.description import Description, check_split
 from bulkhead.models.fallback import library
 from bulkhead.models.families import FAMILIES, Family
 from bulkhead.models.layers.attention import Attention
@@ -123,15 +123,16 @@ def _open_fallback(
 def describe(configs: ConfigFiles, settings: Settings) -> Description:
     whole = configs.model_config(settings)
     family = _family(whole)
-    config = whole.section(family.section) if family.section else whole
-    model = family.describe(config)
+    is_flat = not family.section or (family.flat_too and family.section not in whole)
+    config = whole if is_flat else whole.section(str(family.section))
+    model = _with_tower(family.describe(config), family, whole, settings)
     for key in config.unread():
         if key in _NEUTRAL:
             config.only(key, *_NEUTRAL[key])
 
     model = with_quantization(model, whole, configs, settings)
     notes = list(model.notes)
-    if family.section:
+    if not is_flat:
         # transformers 5 goes by the top level and 4 by the section. Either may have stored a head.
         if "tie_word_embeddings" not in config:
             model = replace(model, head=replace(model.head, tied=whole.flag("tie_word_embeddings", False)))
@@ -153,6 +154,22 @@ def describe(configs: ConfigFiles, settings: Settings) -> Description:
             notes.append("on a GPU this family's activations can overflow float16; prefer bfloat16")
     notes += _longrope_notes(model, settings) + _unread_notes(config.unread())
     return replace(model, dtype=dtype, notes=tuple(notes))
+
+
+def _with_tower(model: Description, family: Family, whole: Config, settings: Settings) -> Description:
+    """A tower that cannot be served never costs a model its text."""
+    if not family.tower:
+        return model
+    whole.get("vision_config")
+    try:
+        tower = family.tower(whole, model)
+        check_split(tower.layers(), settings.tensor_parallel_size)
+    except BulkheadError as error:
+        return model.without_tower(error)
+    if not tower.tile_size:
+        length = settings.max_model_len or model.max_model_len
+        tower = replace(tower, max_tile_tokens=min(tower.max_tile_tokens, length))
+    return replace(model, tower=tower)
 
 
 def _family(config: Config) -> Family:

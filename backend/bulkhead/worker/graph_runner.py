@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from bulkhead.ipc.messages import Step
-from bulkhead.models.protocol import ForwardBatch, Model
+from bulkhead.models.protocol import ForwardBatch, ImageInputs, Model
 from bulkhead.worker.distributed.communicator import RankCommunicator
 from bulkhead.worker.input_batch import BatchShape, InputBatch
 from bulkhead_kernels.interface import Replay
@@ -31,7 +31,11 @@ class GraphRunner(ABC):
         """Hidden states, and whether they are only those of the `wanted` tokens."""
 
     def forward(
-        self, shape: BatchShape, adapted: bool, drop_tokens: Callable[[list[Tensor]], None] | None = None
+        self,
+        shape: BatchShape,
+        adapted: bool,
+        drop_tokens: Callable[[list[Tensor]], None] | None = None,
+        images: ImageInputs | None = None,
     ) -> Tensor:
         """An eager pass."""
         inputs, tokens = self._inputs, shape.tokens
@@ -44,6 +48,8 @@ class GraphRunner(ABC):
             slots,
             drop_tokens,
             inputs.state_batch(shape),
+            rope_positions=None if inputs.rope_positions is None else inputs.rope_positions[:tokens],
+            images=images,
         )
         hidden = self._model.forward(batch)
         self._communicator.leave_layers()
@@ -94,6 +100,8 @@ class BucketedGraphRunner(GraphRunner):
         return hidden, False
 
     def graph_shape(self, step: Step, adapted: bool) -> BatchShape | None:
+        if step.image_spans:
+            return None
         tokens = len(step.tokens)
         kinds: tuple[GraphKind, ...] = ("decode", "mixed") if tokens == len(step.rows) else ("mixed",)
         for kind in kinds:

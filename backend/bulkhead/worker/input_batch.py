@@ -69,19 +69,35 @@ def _state_slots(step: Step, size: int) -> tuple[list[int], list[int]]:
     return sources, targets
 
 
+def _shifted_positions(step: Step) -> list[int]:
+    shifted: list[int] = []
+    for position, count, shift in zip(
+        step.positions, step.num_scheduled_tokens, step.rope_shifts, strict=True
+    ):
+        shifted += range(position - shift, position - shift + count)
+    return shifted
+
+
 class InputBatch(ABC):
     """Sampled tokens stay on the device until the next step takes them up."""
 
     def __init__(
-        self, device: Device, layout: CacheLayout, max_tokens: int, max_model_len: int, has_state: bool
+        self,
+        device: Device,
+        layout: CacheLayout,
+        max_tokens: int,
+        max_model_len: int,
+        has_state: bool,
+        mrope: bool,
     ) -> None:
         self._device, self._scratch, self._has_state = device, device.settings.max_num_seqs, has_state
         rows = self._scratch + 1
         zeros = partial(torch.zeros, dtype=torch.int32, device=device.torch_device)
         # Each starts on a multiple of 64 bytes, or CUDA kernels would compile again.
-        self.columns = zeros(6 if has_state else 4, -(-max_tokens // 16) * 16)
+        self.columns = zeros(4 + 2 * has_state + mrope, -(-max_tokens // 16) * 16)
         self.tokens, self.positions, self.rows, self.slots = self.columns[:4]
-        self._state_columns = self.columns[4:]
+        self._state_columns = self.columns[4 : 4 + 2 * has_state]
+        self.rope_positions = self.columns[-1] if mrope else None
         self._state_columns[1:] = NO_SLOT  # A pass may be recorded before any step is written.
         self._starts = zeros(rows + 1)
         self._tables = BlockTables(
@@ -144,14 +160,18 @@ class CudaInputBatch(InputBatch):
         lengths = by_sequence[0]
         # A token's position is then its index in the step plus this.
         by_sequence[1] -= lengths.cumsum(dtype=np.int32) - lengths
-        columns = np.empty((6 if self._has_state else 4, size), np.int32)
+        columns = np.empty((len(self.columns), size), np.int32)
         columns[0, :count] = step.tokens
         columns[1:4, :count] = by_sequence[1:].repeat(lengths, axis=1)
         columns[1, :count] += np.arange(count, dtype=np.int32)
         if count < size:
             columns.T[count:, :4] = 0, 0, self._scratch, NO_ADAPTER
         if self._has_state:
-            columns[4:] = _state_slots(step, size)
+            columns[4:6] = _state_slots(step, size)
+        if self.rope_positions is not None:
+            columns[-1] = columns[1]
+            if step.rope_shifts:
+                columns[-1, :count] -= np.array(step.rope_shifts, np.int32).repeat(lengths)
         return columns
 
     @staticmethod
@@ -172,9 +192,15 @@ class CpuInputBatch(InputBatch):
     """It never pads. A step leaves the processor's caches cold, and then every call of torch is slow."""
 
     def __init__(
-        self, device: Device, layout: CacheLayout, max_tokens: int, max_model_len: int, has_state: bool
+        self,
+        device: Device,
+        layout: CacheLayout,
+        max_tokens: int,
+        max_model_len: int,
+        has_state: bool,
+        mrope: bool,
     ) -> None:
-        super().__init__(device, layout, max_tokens, max_model_len, has_state)
+        super().__init__(device, layout, max_tokens, max_model_len, has_state, mrope)
         self._cells, self._start_cells, self._table_cells, self._sampled_cells = (
             tensor.numpy().reshape(-1).data
             for tensor in (self.columns, self._starts, self._tables.cells, self._last_sampled)
@@ -198,6 +224,8 @@ class CpuInputBatch(InputBatch):
         columns = [tokens, positions, rows, [self.row_slots[row] for row in rows]]
         if self._has_state:
             columns += _state_slots(step, len(rows))
+        if self.rope_positions is not None:
+            columns.append(_shifted_positions(step) if step.rope_shifts else positions)
         for number, column in enumerate(columns):
             self._cells[number * self._width : number * self._width + len(rows)] = array("i", column)
         self._start_cells[1 : len(step.rows) + 1] = array("i", accumulate(step.num_scheduled_tokens))

@@ -16,6 +16,7 @@ from bulkhead.errors import BulkheadError, Unavailable
 from bulkhead.ipc.cache_groups import CacheLayout, blocks_for_sequence, plan_cache
 from bulkhead.ipc.cache_spec import CacheSpec
 from bulkhead.ipc.messages import Load, Loaded, ModelSizes, scratch_step
+from bulkhead.ipc.vision import LoadedTower
 from bulkhead.models.protocol import ModelLoader, ModelWeights
 from bulkhead.worker.cache_sizing import CacheSizes, RankRoom, describe, size_caches
 from bulkhead.worker.devices.base import Region
@@ -136,6 +137,7 @@ class RankLoader:
             verdict=self._check.verdict,
             state_slots=slots,
             state_bytes=sum(self._rendezvous.gather(_size_of(partial(self._lay_out_states, slots)))),
+            tower=self._time_tower(runner),
         )
 
     def _fill(self, weights: ModelWeights, length: int) -> None:
@@ -146,6 +148,7 @@ class RankLoader:
             runner = self._spare_runner(weights, length)
             sizes = {size_class(size): size for size in self._device.graph_sizes(self._sequences)}
             runner.record(self._batches(runner), list(sizes.values()))
+            runner.warm_up_images(self._batches(runner))
             runner.warm_up_sampler()
 
         if self._check.needed:
@@ -251,6 +254,8 @@ class RankLoader:
         length, sequences = self._length, self._sequences
         runner = self._spare_runner(weights, length)
         runner.profile_graphs()
+        _held = runner.tiles.reserve() if runner.tiles else None
+        runner.warm_up_images([[min(length, self._step_tokens)]])
         self._run(runner, [1] * sequences)
         self._run(runner, [min(length, self._step_tokens)])
         self._run(runner, [min(length, (self._step_tokens + each) // sequences) for each in range(sequences)])
@@ -269,8 +274,15 @@ class RankLoader:
 
     def _warm_up(self, runner: ModelRunner) -> ModelRunner:
         runner.record(self._batches(runner), self._device.graph_sizes(self._sequences))
+        runner.warm_up_images(self._batches(runner))
         runner.warm_up_sampler()
         return runner
+
+    def _time_tower(self, runner: ModelRunner) -> LoadedTower | None:
+        if not runner.tiles:
+            return None
+        rate = max(self._rendezvous.gather(runner.tiles.seconds_per_flop()))
+        return LoadedTower(runner.tiles.spec.cache_tokens(self._step_tokens), rate)
 
     def _time(self, runner: ModelRunner) -> list[tuple[int, float]]:
         largest = max(self._batches(runner), key=sum)

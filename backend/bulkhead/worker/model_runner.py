@@ -30,6 +30,7 @@ from bulkhead.worker.input_batch import NO_ADAPTER, BatchShape, CpuInputBatch, C
 from bulkhead.worker.sampling.greedy import Greedy
 from bulkhead.worker.sampling.logprobs import Scorer
 from bulkhead.worker.sampling.sampler import Sampler
+from bulkhead.worker.tile_store import TileStore
 
 _SCORED_ROWS = 128
 
@@ -65,7 +66,9 @@ class ModelRunner:
         self._adapted_or_not = (False, True) if settings.enable_lora else (False,)
         rows, self._vocabulary = self._scratch + 1, vocabulary
         inputs = CpuInputBatch if self._device.name == "cpu" else CudaInputBatch
-        self._inputs = inputs(self._device, layout, max_tokens, max_model_len, bool(states))
+        self.tiles = TileStore(model.tower, communicator, max_tokens) if model.tower else None
+        mrope = bool(self.tiles and self.tiles.spec.mrope)
+        self._inputs = inputs(self._device, layout, max_tokens, max_model_len, bool(states), mrope)
         self._row_slots = self._inputs.row_slots
         self.sampler = Sampler(
             self._device, self._kernels, self._board, rows, max_model_len, vocab_size, vocabulary
@@ -136,6 +139,15 @@ class ModelRunner:
             self._inputs.write(step, shape, ToSample.of(step))
         return counts
 
+    def warm_up_images(self, batches: list[list[int]]) -> None:
+        """After `record`. A step with images runs eagerly, and so launches what no recording does."""
+        if not self.tiles:
+            return
+        self.tiles.warm_up()
+        for counts in batches:
+            self._board.tick()
+            self.run(self.tiles.with_scratch_image(scratch_step(self._scratch, counts)))
+
     def _dummy_run(self, counts: list[int], adapted: bool) -> None:
         self._board.tick()
         with self._scratch_adapter(adapted):
@@ -196,7 +208,14 @@ class ModelRunner:
         sampled = ToSample.of(step)
         wants_all = step.scores or step.pools or not self._samples
         shape, adapted = self._write(step, sampled)
-        hidden, narrowed = self._graph_runner.run(shape, adapted, None if wants_all else sampled.indices)
+        if step.image_spans:
+            assert self.tiles, "the model takes no images"
+            hidden, narrowed = (
+                self._graph_runner.forward(shape, adapted, images=self.tiles.inputs(step)),
+                False,
+            )
+        else:
+            hidden, narrowed = self._graph_runner.run(shape, adapted, None if wants_all else sampled.indices)
         if narrowed:
             sampled.indices[:] = range(len(sampled.indices))
         if not self._samples:

@@ -22,6 +22,7 @@ from bulkhead.ipc.messages import (
     StepOutput,
 )
 from bulkhead.ipc.progress_board import ProgressBoard
+from bulkhead.ipc.vision import EncodeTile
 from bulkhead.models.config_files import ConfigFiles
 from bulkhead.models.parallel import Shard
 from bulkhead.models.registry import open_model
@@ -66,6 +67,8 @@ class Worker:
             answer = self.load(command)
         elif isinstance(command, LoadAdapter):
             self.runner.model.load_adapter(command.slot, command.modules)
+        elif isinstance(command, EncodeTile):
+            answer = self.encode_tile(command)
         return Launched(self.device.mark(), lambda: answer)
 
     def inspect(self, command: Inspect) -> Inspected:
@@ -104,6 +107,11 @@ class Worker:
     def step(self, step: Step) -> Callable[[], StepOutput]:
         """Start a step. The result gives the answer once the device is done."""
         return self.runner.run(step)
+
+    def encode_tile(self, command: EncodeTile) -> StepOutput:
+        assert self.runner.tiles, "the model takes no images"
+        self.runner.tiles.encode(command)
+        return StepOutput(self.communicator.digest)
 
     def recent_collectives(self) -> list[dict[str, Any]]:
         return self.communicator.recent() if hasattr(self, "communicator") else []

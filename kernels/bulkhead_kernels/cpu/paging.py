@@ -65,6 +65,7 @@ def rope_and_store(
     tables: Pointer,
     table_mask: Value,
     rope: Pointer,
+    rope_rows: Pointer,
     query_weight: Pointer,
     query_bias: Pointer,
     query_eps: Value,
@@ -94,11 +95,12 @@ def rope_and_store(
 
     for token in launch.rows((heads + 16 * kv_heads) * size):
         position, row = positions[token], qkv.row(token)
+        angles = rope.row(rope_rows[token])
         for head in loop(0, heads):
             query = row + head * size
             with when(query_weight.given):
                 normalize(query, query, size, query_weight, query_bias, query_eps, centered[0])
-            rotate(query, rope.row(position), rotated // 2)
+            rotate(query, angles, rotated // 2)
             with when(query_scales.given):
                 for span in spans(size):
                     query.store(span, query.load(span) * query_scales.row(position)[0])
@@ -115,7 +117,7 @@ def rope_and_store(
                 (values + page + slot * geometry.padded).store(span.start, stored(source.load(span), 1))
             with when(key_weight.given):
                 normalize(key, key, size, key_weight, key_bias, key_eps, centered[1])
-            rotate(key, rope.row(position), rotated // 2)
+            rotate(key, angles, rotated // 2)
             _hadamard(key, size, order, 1 / order)
             for span in spans(size):
                 narrowed.store(span.start, stored(key.load(span), 0))

@@ -38,10 +38,20 @@ def e4m3_bits(x):
 
 
 @triton.jit(
-    do_not_specialize=["scales", "positions", "rows", "tables", "table_stride", "table_mask", "tokens"]
+    do_not_specialize=[
+        "scales",
+        "rope_rows",
+        "positions",
+        "rows",
+        "tables",
+        "table_stride",
+        "table_mask",
+        "tokens",
+    ]
 )
 def _rope_and_store(
-    qkv, keys, values, scales, rope, query_gain, key_gain, value_gain, query_scales, positions, rows, tables,
+    qkv, keys, values, scales, rope, query_gain, key_gain, value_gain, query_scales, rope_rows,
+    positions, rows, tables,
     stride, block_stride, rope_stride, table_stride, table_mask, tokens, query_eps, key_eps, value_eps,
     heads: tl.constexpr, kv_heads: tl.constexpr, head_size: tl.constexpr, rotated: tl.constexpr,
     block_size: tl.constexpr, stages: tl.constexpr, down: tl.constexpr, across: tl.constexpr,
@@ -89,7 +99,8 @@ def _rope_and_store(
             partner *= shrink * tl.where(
                 is_query, tl.load(query_gain + opposite), tl.load(key_gain + opposite)
             )
-        angles = rope + position.to(tl.int64) * rope_stride + pair
+        rope_row = position if rope_rows is None else tl.load(rope_rows + token, present, 0)
+        angles = rope + rope_row.to(tl.int64) * rope_stride + pair
         cos = tl.load(angles, turns, 0.0)
         sin = tl.load(angles + half, turns, 0.0)
         x = tl.where(dims < rotated, x * cos + tl.where(leads, -partner, partner) * sin, x)
@@ -139,7 +150,7 @@ def rope_and_store(
         keys, values = keys.view(torch.int8), values.view(torch.int8)
     chip.launch(
         _rope_and_store, (cdiv(tokens * all_heads, down),),
-        qkv, keys, values, cache.scales, rope, *gains, options.query_scales,
+        qkv, keys, values, cache.scales, rope, *gains, options.query_scales, options.rope_rows,
         batch.positions, batch.rows, batch.block_tables,
         qkv.stride(0), keys.stride(0), 0 if rope is None else rope.stride(0), batch.block_tables.stride(0),
         batch.table_mask, tokens, *eps,

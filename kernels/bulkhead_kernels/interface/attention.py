@@ -27,6 +27,8 @@ class HeadOptions:
     """An RMS norm of each value head."""
     query_scales: Tensor | None = None
     """Float32 [positions, 1]: a factor for the queries at each position."""
+    rope_rows: Tensor | None = None
+    """Int32 [tokens]: each token's row of `rope`, where that is not its position, as under M-RoPE."""
 
     def query_heads(self, width: int, cache: KVCache) -> int:
         """How many a row of this `width` holds."""

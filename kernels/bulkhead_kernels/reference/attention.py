@@ -80,7 +80,8 @@ class ReferenceAttentionOps(AttentionKernels):
         if options.value_norm:
             values = normalize(values, options.value_norm)
         if rope is not None:
-            queries, keys = (rotate(x, rope[positions], options.interleaved) for x in (queries, keys))
+            angles = rope[positions if options.rope_rows is None else options.rope_rows.long()]
+            queries, keys = (rotate(x, angles, options.interleaved) for x in (queries, keys))
         if options.query_scales is not None:
             queries = queries * options.query_scales[positions, None]
         if (order := hadamard_order(cache)) > 1:

@@ -9,9 +9,6 @@ from tests.models.families.random_model import RandomModel
 LLAMA = FAMILIES["llama"]
 MULTIPLIERS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2}
 WINDOWS = {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 11}
-MROPE = {"rope_type": "default", "rope_theta": 300.0, "mrope_section": [4, 3, 3], "mrope_interleaved": True}
-VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 72}
-VISION |= {"patch_size": 2, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
 
 
 def as_mimo(folder):
@@ -36,17 +33,6 @@ MODELS = {
     ),
     "smollm3": RandomModel("smollm3", LLAMA | WINDOWS, main=True),
     "mimo": RandomModel("qwen2", LLAMA, publish=as_mimo),
-    "qwen3_vl": RandomModel(
-        "qwen3_vl",
-        FAMILIES["qwen3"] | {"rope_parameters": MROPE},
-        {"vision_config": VISION, "tie_word_embeddings": True},
-    ),
-    "qwen3_vl_moe": RandomModel(
-        "qwen3_vl_moe",
-        FAMILIES["qwen3_moe"] | {"rope_parameters": MROPE, "mlp_only_layers": [0]},
-        {"vision_config": VISION},
-        main=True,
-    ),
     "minimax_m2": RandomModel(
         "minimax_m2",
         FAMILIES["mixtral"] | {"head_dim": 20, "rotary_dim": 12},

@@ -2,6 +2,7 @@ import torch
 
 from tests.models.editing import edit_weights
 from tests.models.families.random_model import RandomModel
+from tests.models.families.vision import QWEN3_5, qwen_vision
 
 _SIZES = {
     "hidden_size": 72,
@@ -21,17 +22,7 @@ _QWEN = _SIZES | {
     "linear_value_head_dim": 20,
 }
 _MROPE = {"rope_parameters": {"rope_theta": 500.0, "mrope_section": [1, 1, 1], "mrope_interleaved": True}}
-_VISION = {
-    "vision_config": {
-        "depth": 1,
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_heads": 2,
-        "out_hidden_size": 72,
-        "patch_size": 2,
-        "num_position_embeddings": 4,
-    }
-}
+_VISION = qwen_vision(QWEN3_5)
 _NEMOTRON = _SIZES | {
     "head_dim": 20,
     "mamba_num_heads": 6,
@@ -100,7 +91,7 @@ def _stack_experts(folder):
 MODELS = {
     "lfm2": RandomModel("lfm2", _LFM2 | {"conv_bias": True, "block_multiple_of": 12}, main=True),
     "qwen3_5_text": RandomModel("qwen3_5_text", _QWEN | _MROPE, adjust=_norms_around_zero, main=True),
-    "qwen3_5": RandomModel("qwen3_5", _QWEN | _MROPE, wrapper=_VISION, adjust=_norms_around_zero),
+    "qwen3_5": RandomModel("qwen3_5", _QWEN | _MROPE, adjust=_norms_around_zero, **_VISION),
     "nemotron_h": RandomModel(
         "nemotron_h",
         _NEMOTRON | {"hybrid_override_pattern": "M*-M-", "time_step_limit": [0.2, 1.5], "use_bias": True},
@@ -116,10 +107,10 @@ MODELS = {
     "qwen3_5_moe": RandomModel(
         "qwen3_5_moe",
         _without_mlps(_QWEN_MOE | _MROPE),
-        wrapper=_VISION,
         adjust=_norms_around_zero,
         publish=_stack_experts,
         main=True,
+        **_VISION,
     ),
     "qwen3_5_moe_text": RandomModel(
         "qwen3_5_moe_text", _without_mlps(_QWEN_MOE | _MROPE), adjust=_norms_around_zero

@@ -25,6 +25,10 @@ class RandomModel:
     """PEFT's `target_modules`, if not all that Bulkhead takes."""
     main: bool = False
     """It also runs in the slower tests, such as on the CUDA kernels and in an engine."""
+    tiles: tuple = ()
+    """If its tower is served: the heights and widths, in pixels, of three tiles to try it on."""
+    image_inputs: Callable | None = None
+    """Takes transformers' model, token ids and tiles, and gives the model's other inputs. See `vision.py`."""
 
     def build(self):
         text = copy.deepcopy(TOKENS | self.config)

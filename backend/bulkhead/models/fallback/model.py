@@ -21,6 +21,7 @@ from bulkhead_kernels.operands import KVCache
 class FallbackModel:
     recordable = False
     argmax_head = None
+    tower = None
 
     def __init__(
         self,

@@ -17,6 +17,7 @@ from bulkhead.models.families import (
     qwen,
     qwen3_5,
     qwen3_vl,
+    smolvlm,
 )
 from bulkhead.models.families.base import Family
 
@@ -39,6 +40,7 @@ _MODULES = (
     qwen,
     qwen3_5,
     qwen3_vl,
+    smolvlm,
 )
 FAMILIES: dict[str, Family] = dict(sorted(entry for module in _MODULES for entry in module.FAMILIES.items()))
 """By `model_type`."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from bulkhead.models.config import Config
 from bulkhead.models.description import Description
+from bulkhead.models.layers.vision.tower import Tower
 
 
 @dataclass(frozen=True)
@@ -14,3 +15,7 @@ class Family:
     describe: Callable[[Config], Description]
     section: str | None = None
     """Where `config.json` keeps the text model, if not at the top."""
+    tower: Callable[[Config, Description], Tower] | None = None
+    """Its vision tower, from the whole of `config.json` and the text model."""
+    flat_too: bool = False
+    """Older files have no `section`, and keep the text model at the top."""

@@ -9,13 +9,14 @@ from bulkhead.models.families.base import Family
 from bulkhead.models.families.llama import ACTIVATIONS, read_mlp, read_norm, stack_of
 from bulkhead.models.families.mixtures import read_experts, shared_expert
 from bulkhead.models.families.qwen import qwen3_attention
+from bulkhead.models.families.qwen_vision import qwen3_5_tower
 from bulkhead.models.layers.base import Layer, replace_within
 from bulkhead.models.layers.blocks import PreNormBlock
 from bulkhead.models.layers.gated_attention import GatedAttention
 from bulkhead.models.layers.moe import MixtureOfExperts
 from bulkhead.models.layers.norm import RMSNorm
 from bulkhead.models.layers.recurrent import GatedDeltaNet
-from bulkhead.models.layers.rope import read_rope
+from bulkhead.models.layers.rope import MRope, read_rope
 
 # States are always float32, and the layers that predict further tokens are left on disk.
 _IDLE_KEYS = ("mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
@@ -57,7 +58,9 @@ def _hybrid(config: Config, mlp: Layer, kv_heads: int) -> Description:
     block = PreNormBlock(
         attention_norm=read_norm(config, "input_layernorm"),
         attention=attention,
-        rope=read_rope(config, attention.head_size, partial=True, multimodal=True),
+        rope=read_rope(
+            config, attention.head_size, partial=True, mrope=MRope((11, 11, 10), interleaved=True)
+        ),
         mlp_norm=read_norm(config, "post_attention_layernorm"),
         mlp=mlp,
     )
@@ -77,7 +80,6 @@ def _hybrid(config: Config, mlp: Layer, kv_heads: int) -> Description:
 
 
 def _with_vision(model: Description) -> Description:
-    """A checkpoint that also sees images. Its vision tower is left on disk."""
     return replace(model, prefixes=("model.language_model.", "language_model."))
 
 
@@ -115,9 +117,11 @@ def qwen3_next(config: Config) -> Description:
 
 
 FAMILIES = {
-    "qwen3_5": Family("Qwen3_5", lambda config: _with_vision(qwen3_5(config)), "text_config"),
+    "qwen3_5": Family("Qwen3_5", lambda config: _with_vision(qwen3_5(config)), "text_config", qwen3_5_tower),
     "qwen3_5_text": Family("Qwen3_5", qwen3_5),
-    "qwen3_5_moe": Family("Qwen3_5Moe", lambda config: _with_vision(qwen3_5_moe(config)), "text_config"),
+    "qwen3_5_moe": Family(
+        "Qwen3_5Moe", lambda config: _with_vision(qwen3_5_moe(config)), "text_config", qwen3_5_tower
+    ),
     "qwen3_5_moe_text": Family("Qwen3_5Moe", qwen3_5_moe),
     "qwen3_next": Family("Qwen3Next", qwen3_next),
 }

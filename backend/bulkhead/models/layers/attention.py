@@ -137,10 +137,11 @@ class Attention(TokenMixer):
         cache, batch = context.caches[self._cache], context.batch.cache_batches[self._cache]
         if self.kv_scales is not None and cache.keys.dtype == torch.float8_e4m3fn:
             cache = replace(cache, scales=self.kv_scales)
-        angles = rope.angles(context) if rope else None
-        context.kernels.rope_and_store(
-            qkv, cache, batch, angles, self._head_norms, self._head_options(context)
-        )
+        angles, rope_rows = rope.angles_and_rows(context) if rope else (None, None)
+        options = self._head_options(context)
+        if rope_rows is not None:
+            options = replace(options, rope_rows=rope_rows)
+        context.kernels.rope_and_store(qkv, cache, batch, angles, self._head_norms, options)
         attended, queries = Hidden(context, self._attended), qkv[:, : self._attended.width]
         scoring = (self.scale, self.window, self.soft_cap, self.chunked, self._sinks)
         context.kernels.attention(attended.tensor, queries, cache, batch, *scoring)

@@ -17,6 +17,8 @@ class MLP(Layer):
     inner_size: int
     activation: Activation
     gated: bool = True
+    output_size: int = 0
+    """If not `hidden_size`."""
 
     up_modules: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     """One, or the gate and then the other."""
@@ -31,7 +33,11 @@ class MLP(Layer):
             self.up_modules, hidden, sections, bias=self.bias, transposed=self.transposed, buffer="expanded"
         )
         self.down = RowParallelLinear(
-            (self.down_module,), inner, (hidden,), bias=self.bias, transposed=self.transposed
+            (self.down_module,),
+            inner,
+            (self.output_size or hidden,),
+            bias=self.bias,
+            transposed=self.transposed,
         )
 
     def split_limits(self) -> dict[str, int]:

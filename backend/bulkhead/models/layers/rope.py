@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,6 +17,15 @@ _ORIGINAL = "original_max_position_embeddings"
 _TABLE_ROWS_AT_ONCE = 4096
 
 
+@dataclass(frozen=True)
+class _Axes:
+    axes: tuple[int, ...]
+
+    def table(self, positions: int) -> Tensor:
+        """The axis of each column of a table of cosines and sines."""
+        return torch.tensor(self.axes * 2)
+
+
 @dataclass
 class Rope(Layer):
     frequencies: tuple[float, ...]
@@ -26,13 +35,31 @@ class Rope(Layer):
     gain: float = 1.0
     short: "Rope | None" = None
     """LongRoPE's other set, for a `max_model_len` within that set's reach."""
+    axes: tuple[int, ...] = ()
+    """M-RoPE: for each frequency, which of a token's time, row and column turns it."""
 
     def load(self, context: LoadContext) -> None:
         self._table = context.add_position_table(self)
+        self._axes = context.add_position_table(_Axes(self.axes)) if self.axes else None
 
     def angles(self, context: ForwardContext) -> Tensor:
         """The cosines and sines of each position. Attention rotates by them as it stores its keys."""
         return context.position_tables[self._table]
+
+    def angles_and_rows(self, context: ForwardContext) -> tuple[Tensor, Tensor | None]:
+        """A table of cosines and sines, and each token's row in it, or None if that is its position."""
+        table, batch = self.angles(context), context.batch
+        if self._axes is None:
+            return table, None
+        if not batch.images or batch.images.positions is None:
+            return table, batch.rope_positions
+        # No position has an image token's angles, so the pass gets a table of its own.
+        made, name = context.contents, f"angles {self._table}"
+        if name not in made:
+            places = batch.images.positions.index_select(1, context.position_tables[self._axes])
+            made[name] = table.gather(0, places)
+            made["angle rows"] = torch.arange(len(places), dtype=torch.int32, device=table.device)
+        return made[name], made["angle rows"]
 
     def table(self, positions: int) -> Tensor:
         # Cached keys cannot be turned again when a sequence grows, so one set serves every length.
@@ -137,6 +164,27 @@ SCALINGS: Mapping[str, Scaling] = {
 }
 
 
+@dataclass(frozen=True)
+class MRope:
+    """How a family shares its frequencies out among a token's time, row and column."""
+
+    sections: tuple[int, int, int]
+    """How many each gets, unless `mrope_section` says."""
+    interleaved: bool
+    """They take turns, where otherwise each has a run."""
+
+    def axes(self, scaling: Config, pairs: int) -> tuple[int, ...]:
+        """Empty if the sections do not fit. Text needs none, so only the tower is refused for that."""
+        sections = scaling.get("mrope_section", list(self.sections))
+        if not isinstance(sections, list) or [type(each) for each in sections] != [int] * 3:
+            return ()
+        if self.interleaved:
+            return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs))
+        if min(sections) < 0 or sum(sections) != pairs:
+            return ()
+        return tuple(axis for axis, count in enumerate(sections) for _ in range(count))
+
+
 def read_rope(
     config: Config,
     head_size: int,
@@ -146,11 +194,11 @@ def read_rope(
     theta_key: str = "rope_theta",
     scalings: Mapping[str, Scaling] = SCALINGS,
     partial: bool = False,
-    multimodal: bool = False,
+    mrope: MRope | None = None,
 ) -> Rope:
     """New files keep everything in `rope_parameters`; old ones have `rope_scaling`, and the rest on top.
 
-    A `multimodal` RoPE gives each frequency to time, height or width. In text all three are the position.
+    `mrope` gives each frequency to time, height or width. In text all three are the position.
     """
     length = config.size("max_position_embeddings", 2048)
     if scaling is None:
@@ -163,9 +211,8 @@ def read_rope(
     fraction = scaling.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
     holder = scaling if "partial_rotary_factor" in scaling else config
     kind = scaling.spelling("rope_type", "type")
-    if multimodal:
+    if mrope:
         scalings = {**scalings, "mrope": _default}
-        scaling.get("mrope_section")
         scaling.get("mrope_interleaved")
     # Proportional RoPE spans the whole head, and its slowest pairs stand still.
     proportional = scaling.get(kind) == "proportional"
@@ -181,6 +228,8 @@ def read_rope(
     original = config.size(_ORIGINAL, scaling.size(_ORIGINAL, length))
     scale = scaling.choice(kind, scalings, "default")
     rope = scale(scaling, _Unscaled(frequencies, theta, length, original))
+    if mrope:
+        rope = replace(rope, axes=mrope.axes(scaling, len(frequencies)))
     for key in scaling.unread():
         raise Unsupported(f"{scaling.label(values.show(key))} is not supported with this type of RoPE")
     return rope

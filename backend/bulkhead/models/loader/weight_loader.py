@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -142,6 +143,15 @@ class WeightLoader:
         if isinstance(reader, PlainReader) and (rounding := self._rounding(role)):
             reader = RoundingReader(reader, rounding)
         return StoredSlice(piece, reader)
+
+    def open_convolution(self, module: str, shape: tuple[int, ...]) -> StoredSlice:
+        """All of a convolution's weights, as a matrix with a row for each output."""
+        outputs, inputs = shape[0], math.prod(shape[1:])
+        entry = self._checkpoint.take(f"{self._stored_name(module)}.weight", shape).reshaped(
+            (outputs, inputs)
+        )
+        reader = PlainReader(entry, range(inputs), self._plain_encoding(entry.dtype))
+        return StoredSlice(WeightSlice.of_rows(module, (outputs, inputs), range(outputs)), reader)
 
     def _source(self, piece: WeightSlice) -> Checkpoint:
         return MemberCheckpoint(self._checkpoint, piece.member) if piece.member else self._checkpoint

@@ -72,6 +72,10 @@ class Device(ABC):
     def warm_up_batches(self, max_tokens: int, max_sequences: int) -> list[list[int]]:
         """Token counts of batches after which nothing is left to compile."""
 
+    def warm_up_tiles(self, max_tokens: int) -> list[int]:
+        """The same for a vision tower whose tiles have any size up to `max_tokens`."""
+        return [min(64, max_tokens)]
+
     def graph_sizes(self, max_sequences: int) -> list[int]:
         """The batch sizes to record decode steps at, rising, if a recording serves only one size."""
         return []

@@ -191,6 +191,9 @@ class CudaDevice(Device):
         step_tokens = self.settings.max_num_batched_tokens or self.step_tokens
         return self._batches(min(step_tokens, max_tokens * max_sequences), max_sequences)
 
+    def warm_up_tiles(self, max_tokens: int) -> list[int]:
+        return [sum(counts) for counts in self._batches(max_tokens, 1)]
+
     def graph_sizes(self, max_sequences: int) -> list[int]:
         return self._sizes_up_to(max_sequences, (1, 4) if self._interpreted else _DECODE_GRAPHS)
 

@@ -18,6 +18,7 @@ from bulkhead_kernels.checks.known_answers.calls import Call, layout
 from bulkhead_kernels.checks.known_answers.check import Check, Errors, Probe, Subject
 from bulkhead_kernels.checks.known_answers.periodic import WEIGHT_PERIOD, repeat_into, worst_error
 from bulkhead_kernels.interface import Kernels
+from bulkhead_kernels.interface.attention import HeadOptions
 from bulkhead_kernels.operands import Batch, KVCache, Norm
 from bulkhead_kernels.reference import ReferenceKernels
 
@@ -104,7 +105,12 @@ class _Side:
         qkv[:, query_width:].copy_(keys_and_values)
         moved: list[Any] = [t.to(qkv.device) if isinstance(t, Tensor) else t for t in vars(batch).values()]
         options = replace(self._options, parts="qkv") if self._options.parts == "q" else self._options
-        self.kernels.rope_and_store(qkv, cache, Batch(*moved), self._rope, self._norms, options)
+        self._store(qkv, cache, Batch(*moved), options)
+
+    def _store(self, qkv: Tensor, cache: KVCache, batch: Batch, options: HeadOptions) -> None:
+        if options.rope_rows is not None and self._rope is not None:
+            options = replace(options, rope_rows=(batch.positions + 5) % len(self._rope))
+        self.kernels.rope_and_store(qkv, cache, batch, self._rope, self._norms, options)
 
     def cache(self, blocks: int, begun: list[int]) -> KVCache:
         """The pool, then blocks of NaN. Those that a context has `begun` get a block of the pool."""
@@ -116,7 +122,7 @@ class _Side:
         return cache
 
     def store(self, qkv: Tensor, cache: KVCache, batch: Batch) -> None:
-        self.kernels.rope_and_store(qkv, cache, batch, self._rope, self._norms, self._options)
+        self._store(qkv, cache, batch, self._options)
 
 
 class AttentionCheck(Check):
@@ -142,8 +148,11 @@ class AttentionCheck(Check):
         return -(-self._context // cache.block_size)
 
     def _prepared(self, store: Call) -> tuple[_Side, _Side]:
-        qkv, cache, batch, *constants = store.arguments.values()
-        key = qkv.shape[1], layout(cache), layout(tuple(constants))
+        qkv, cache, batch, rope, norms, options = store.arguments.values()
+        if options.rope_rows is not None:
+            # Both may have a row for each token, and a side makes its own rows.
+            rope, options = rope[:1], replace(options, rope_rows=options.rope_rows[:1])
+        key = qkv.shape[1], layout(cache), layout((rope, norms, options))
         if key not in self._sides:
             blocks, heads = (
                 self._pool_blocks(cache),

@@ -57,6 +57,7 @@ class CpuAttentionOps(CpuOps, AttentionKernels):
         expect((tokens, (heads + (len(options.parts) - 1) * cache.kv_heads) * size), qkv)
         if options.query_scales is not None:
             expect((len(options.query_scales), 1), options.query_scales)
+        expect((tokens,), options.rope_rows, dtype=torch.int32)
         rotated = 0 if rope is None else min(rope.shape[1], size)
         if rope is not None:
             expect((len(rope), rotated), rope)
@@ -67,6 +68,7 @@ class CpuAttentionOps(CpuOps, AttentionKernels):
             qkv,
             *_cache_arguments(cache, batch, tokens),
             rope,
+            batch.positions if options.rope_rows is None else options.rope_rows,
             *norm_arguments(norms[0], size),
             *norm_arguments(norms[1], size),
             *norm_arguments(options.value_norm, size),

@@ -1,0 +1,1 @@
+"""Vision towers, which turn a tile of pixels into embeddings for the language model."""
