@@ -24,6 +24,8 @@ _METADATA = (
     "quantize_config.json",
     "quant_config.json",
     "hf_quant_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "modules.json",
     "sentence_bert_config.json",
 )

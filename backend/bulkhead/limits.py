@@ -19,6 +19,15 @@ MAX_JSON_KEYS = 200_000
 MAX_JSON_VALUES = 250_000
 """In a chat, which is written out again. Other JSON may hold long lists of token ids."""
 MAX_MESSAGES = 10_000
+MAX_IMAGE_BYTES = 20 << 20
+MAX_IMAGE_PIXELS = 1 << 26
+DEFAULT_MAX_IMAGES = 32
+MAX_IMAGES = 1024
+"""The highest that `limit_mm_per_prompt` may set."""
+MAX_REQUEST_IMAGE_BYTES = 40 << 20
+MAX_REQUEST_TILE_BYTES = 256 << 20
+"""Of a request's files, and of its pixels once they are resized for the model."""
+MAX_JSON_WITH_IMAGES_BYTES = 64 << 20
 MAX_N = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024

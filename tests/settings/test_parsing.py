@@ -249,3 +249,20 @@ def test_the_reference_lists_every_key_and_its_default():
         if key != "model" and default is not None:
             assert json.loads(shown.strip("`")) == default, key
     assert {*IGNORED, *REFUSED, *ALIASES} <= set(re.findall(r"`(\w+)`", page))
+
+
+@pytest.mark.parametrize(
+    ("given", "most"),
+    [
+        ({}, 32),
+        ({"limit_mm_per_prompt": {"image": 2, "video": 0}}, 2),
+        ({"limit_mm_per_prompt": '{"image": {"count": "3", "width": 512}}'}, 3),
+        ({"limit_mm_per_prompt": "video=1, image=4"}, 4),
+        ({"limit_mm_per_prompt": {"video": 0}}, 32),
+        ({"limit_mm_per_prompt": {"image": 10**6}}, 1024),
+        ({"limit_mm_per_prompt": "many"}, 32),
+        ({"limit_mm_per_prompt": {"image": 2}, "language_model_only": "true"}, 0),
+    ],
+)
+def test_the_limit_on_images_is_read_in_each_of_vllms_forms(given, most):
+    assert parse_settings({"model": "a/b", **given}).max_images == most

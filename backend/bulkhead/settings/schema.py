@@ -7,7 +7,8 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 from msgspec import Struct, structs
 
-from bulkhead.settings import generation, paths, readers
+from bulkhead.limits import DEFAULT_MAX_IMAGES
+from bulkhead.settings import generation, images, paths, readers
 from bulkhead.settings.overrides import read_overrides, read_rope_theta
 from bulkhead.settings.speculation import Speculation, read_speculation
 from bulkhead.settings.vllm_keys import read_kv_cache_dtype, read_model_impl
@@ -176,6 +177,20 @@ class Settings(Struct, frozen=True, kw_only=True):
         Setting("most memory for adapters' weights; others are read again when needed", readers.byte_count),
     ] = None
 
+    # Images
+    limit_mm_per_prompt: Annotated[
+        dict[str, int] | None,
+        Setting('most images in a request, as {"image": N}', images.read_image_limit, switch=True),
+    ] = None
+    mm_processor_kwargs: Annotated[
+        dict[str, Any] | None,
+        Setting("changes to how images are resized, as JSON", images.read_processor_kwargs, switch=True),
+    ] = None
+    language_model_only: Annotated[
+        bool,
+        Setting("take no images, and leave the vision tower on disk", images.read_text_only, switch=True),
+    ] = False
+
     # Requests and logs
     max_logprobs: Annotated[
         int, Setting("most logprobs that a request may ask for at each position", readers.logprob_count)
@@ -236,6 +251,15 @@ class Settings(Struct, frozen=True, kw_only=True):
         return self.pipeline_parallel_size * self.tensor_parallel_size
 
     @property
+    def max_images(self) -> int:
+        limits = self.limit_mm_per_prompt or {}
+        return 0 if self.language_model_only else limits.get("image", DEFAULT_MAX_IMAGES)
+
+    @property
+    def takes_images(self) -> bool:
+        return self.max_images > 0
+
+    @property
     def config_changes(self) -> dict[str, Any]:
         """For `overrides.overridden`."""
         older = {"rope_scaling": self.rope_scaling, "rope_theta": self.rope_theta}
@@ -249,7 +273,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 def _reader(kind: object, setting: Setting) -> Reader:
     if kind is bool:
-        return boolean
+        return setting.read or boolean
     if get_origin(kind) is Literal and not setting.read:
         return one_of(*get_args(kind), **setting.synonyms)
     assert setting.read, f"a setting of type {kind} needs a reader"

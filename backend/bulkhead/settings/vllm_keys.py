@@ -35,15 +35,15 @@ _IGNORED_BECAUSE = {
         enable_extensible_kv_cache""",
     "it is for a quantized KV cache": "calculate_kv_scales kv_cache_dtype_skip_layers",
     "priorities always apply, then the order of arrival": "scheduling_policy",
-    "only text is served": """limit_mm_per_prompt mm_processor_kwargs mm_processor_cache_gb media_io_kwargs
-        disable_mm_preprocessor_cache allowed_local_media_path allowed_media_domains skip_mm_profiling
-        mm_encoder_tp_mode interleave_mm_strings language_model_only enable_prompt_embeds enable_mm_embeds
+    "only inline images are taken": """allowed_local_media_path allowed_media_domains media_io_kwargs
+        enable_prompt_embeds enable_mm_embeds video_pruning_rate video_pruning_method""",
+    "images are processed, encoded and cached in Bulkhead's own way": """mm_processor_cache_gb
+        disable_mm_preprocessor_cache skip_mm_profiling mm_encoder_tp_mode interleave_mm_strings
         mm_processor_cache_type mm_processor_device mm_hasher_algorithm mm_shm_cache_max_object_size_mb
         mm_encoder_attn_backend mm_encoder_attn_dtype mm_encoder_fp8_scale_path mm_encoder_fp8_scale_save_path
         mm_encoder_fp8_scale_save_margin mm_tensor_ipc mm_ipc_gpu_memory_gb mm_device_do_normalize
-        enable_mm_processor_stats video_pruning_rate video_pruning_method default_mm_loras
-        enable_tower_connector_lora ec_manager_config enable_shm_tensor_arena shm_tensor_arena_slots
-        shm_tensor_arena_slot_mb""",
+        enable_mm_processor_stats default_mm_loras enable_tower_connector_lora ec_manager_config
+        enable_shm_tensor_arena shm_tensor_arena_slots shm_tensor_arena_slot_mb""",
     "recurrent states are float32, and are kept and cached in Bulkhead's own way": """mamba_config
         mamba_block_size mamba_cache_dtype mamba_ssm_cache_dtype mamba_cache_mode mamba_cache_philox_rounds
         enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint use_replayssm
