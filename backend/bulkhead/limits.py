@@ -48,7 +48,10 @@ MAX_ANSWER_BYTES = 64 << 20
 MAX_HELD_ANSWER_BYTES = 128 << 20
 SANDBOX_CPU_S = 2
 SANDBOX_BYTES = 1 << 30
+IMAGE_CPU_S = 15
+IMAGE_SANDBOX_BYTES = 2 << 30
 
+_STRETCH = 4096
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
@@ -67,10 +70,12 @@ def utf8_size(text: str, what: str, limit: int) -> int:
     return size
 
 
-def parse_json(text: str | bytes, what: str) -> object:
-    """Parse a client's JSON. `what` names it in errors."""
+def parse_json(text: str | bytes, what: str, *, images: bool = False) -> object:
+    """Parse a client's JSON. `what` names it in errors. With `images`, base64 in bytes may make it longer."""
     if isinstance(text, bytes):
-        if len(text) > MAX_JSON_BYTES:
+        if images and len(text) > MAX_JSON_BYTES:
+            _check_size_with_images(text, what)
+        elif len(text) > MAX_JSON_BYTES:
             raise InvalidArgument(f"{what} is over the limit of {MAX_JSON_BYTES:,} bytes; shorten it")
         try:
             text = text.decode()
@@ -99,6 +104,17 @@ def parse_json(text: str | bytes, what: str) -> object:
     if containers > MAX_JSON_DEPTH:
         check_nesting(value, what, MAX_JSON_BYTES)
     return value
+
+
+def _check_size_with_images(data: bytes, what: str) -> None:
+    """A stretch with no quote, comma or blank is base64, or else is just as quick to parse or to refuse."""
+    if len(data) > MAX_JSON_WITH_IMAGES_BYTES:
+        raise InvalidArgument(f"{what} is over the limit of {MAX_JSON_WITH_IMAGES_BYTES:,} bytes; shorten it")
+    stretches = (data[at : at + _STRETCH] for at in range(0, len(data), _STRETCH))
+    if sum(len(part) for part in stretches if b'"' in part or b"," in part or b" " in part) > MAX_JSON_BYTES:
+        raise InvalidArgument(
+            f"{what} is over the limit of {MAX_JSON_BYTES:,} bytes, apart from its images; shorten it"
+        )
 
 
 def check_nesting(value: object, what: str, max_values: int = MAX_JSON_VALUES) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 
 @dataclass(frozen=True)
@@ -15,4 +15,14 @@ class Chat:
     """More variables for the template, such as Qwen3's `enable_thinking`."""
 
 
-Prompt = str | Sequence[int] | Chat
+class MultiModalPrompt(TypedDict, total=False):
+    """A prompt with images, in vLLM's form. It has one of the first two keys."""
+
+    prompt: str | Chat
+    prompt_token_ids: Sequence[int]
+    multi_modal_data: dict[str, Any]
+    """Under `image`, one or a list: a file's bytes, base64, a data URL, a PIL image or an array."""
+
+
+PlainPrompt = str | Sequence[int] | Chat
+Prompt = PlainPrompt | MultiModalPrompt

@@ -1,5 +1,7 @@
 """A request, and the gRPC message that carries it."""
 
+import base64
+import io
 import json
 import struct
 from collections.abc import Mapping, Sequence
@@ -11,6 +13,7 @@ from tritonclient.grpc import service_pb2
 from bulkhead.errors import (
     InvalidArgument,
 )
+from bulkhead.image_sources import is_pil_image, split_prompt
 from bulkhead.prompts import Chat, Prompt
 
 _ALWAYS_RETURNED = ("finish_reason", "num_input_tokens", "num_output_tokens")
@@ -40,15 +43,17 @@ class Request:
             message.raw_input_contents.append(data)
 
         def add_text(name: str, text: str) -> None:
-            data = text.encode(errors="surrogatepass")
-            add(name, "BYTES", 1, struct.pack("<I", len(data)) + data)
+            add(name, "BYTES", 1, _element(text))
 
         def add_json(name: str, value: object) -> None:
             # Escapes and blanks would count towards the model's limit. Only a lone surrogate needs one.
-            text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+            text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_base64)
             add_text(name, text.encode(errors="backslashreplace").decode())
 
-        prompt = self.prompt
+        prompt, images = split_prompt(self.prompt)
+        if images:
+            elements = (_element(image if isinstance(image, str) else _base64(image)) for image in images)
+            add("image", "BYTES", len(images), b"".join(elements))
         if self.embed:
             dimensions = self.sampling.get("dimensions")
             pooling = {} if dimensions is None else {"dimensions": [dimensions]}
@@ -75,3 +80,20 @@ class Request:
         if self.logprob_bytes:
             message.parameters["logprob_bytes"].bool_param = True
         return message
+
+
+def _element(text: str) -> bytes:
+    data = text.encode(errors="surrogatepass")
+    return struct.pack("<I", len(data)) + data
+
+
+def _base64(image: Any) -> str:
+    """Of a file's bytes, or of a PIL image as a PNG."""
+    if is_pil_image(image):
+        file = io.BytesIO()
+        savable = image if image.mode in ("RGB", "RGBA", "L", "LA", "P", "I;16") else image.convert("RGBA")
+        savable.save(file, "PNG", compress_level=1, exif=image.getexif())
+        image = file.getvalue()
+    if not isinstance(image, bytes | bytearray | memoryview):
+        raise TypeError(f"a value of type {type(image).__name__} is not JSON, a file's bytes or a PIL image")
+    return base64.b64encode(image).decode()

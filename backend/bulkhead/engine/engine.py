@@ -137,15 +137,19 @@ class Engine:
     def _new_request(
         self, prompt: Prompt, params: SamplingParams, listener: Listener, request_id: str | None, stream: bool
     ) -> RequestState:
+        prompt, images, image_tokens = self._model.preprocessor.take_images(prompt)
         packed, tokens = self._model.preprocessor.pack(prompt)
+        tokens += image_tokens
         number = next(self._numbers)
         return RequestState(
-            request_id or f"request-{number}", number, packed, params, listener, stream, tokens
+            request_id or f"request-{number}", number, packed, params, listener, stream, tokens, images=images
         )
 
     def _enqueue(self, request: RequestState) -> str:
         """The checks that are quick, on the caller's thread. `EngineLoop.add_request` goes on from here."""
         thread, lora_name = self._thread, request.params.lora_name
+        if request.embeds and request.images:
+            raise Unsupported("images serve only to generate text; remove the image")
         if thread.pid != os.getpid():
             raise Unavailable("an Engine does not carry over a fork; make one in this process")
         adapter = self._model.adapters.find(lora_name) if lora_name else None

@@ -14,6 +14,7 @@ from bulkhead.engine.core.scheduler import Scheduler
 from bulkhead.engine.core.stats_collector import StatsCollector
 from bulkhead.engine.executors import Executors
 from bulkhead.engine.inputs.admission import AdmissionControl
+from bulkhead.engine.inputs.images.decoder import ImageDecoder
 from bulkhead.engine.inputs.processor import InputProcessor
 from bulkhead.engine.inputs.sequences import first_sequence
 from bulkhead.engine.loading import LoadedModel
@@ -51,7 +52,10 @@ class EngineLoop:
         self._loop = asyncio.get_running_loop()
         self._seed = secrets.randbits(64) if settings.seed is None else settings.seed
         self._executors = Executors()
-        self._inputs = InputProcessor(model.preprocessor, self._executors)
+        self._images: ImageDecoder | None = None
+        if images := model.preprocessor.images:
+            self._images = ImageDecoder(images, self._executors, admission, model.info.max_model_len)
+        self._inputs = InputProcessor(model.preprocessor, self._executors, self._images)
         self._admitting: dict[RequestState, asyncio.Task[None]] = {}
         self._denylist = Denylist()
         self.stats = StatsCollector()
@@ -159,12 +163,15 @@ class EngineLoop:
         elif not request.tokenization:
             self.stats.finished(request.record(None))
             self._denylist.discard(request.samples[0].sequence.fingerprint)
-        request.prompt = ""
+        request.prompt, request.images = "", []
         self._admission.leave(request, lambda: self._outputs.notify(request, outcome))
+        if self._images:
+            self._images.note_end()
         self.core.step_soon()
 
     def on_fault(self, stall_s: float) -> FaultContext:
-        return self._quarantine.on_fault(self.core.pause(), stall_s)
+        steps, encodes = self.core.pause()
+        return self._quarantine.on_fault(steps, encodes, stall_s)
 
     def on_recovered(self, kept_cache: bool) -> None:
         self._quarantine.on_recovered(kept_cache)

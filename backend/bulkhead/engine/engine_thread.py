@@ -183,6 +183,7 @@ class EngineThread:
             active_pids=supervisor.active_pids,
             standby_pids=supervisor.standby_pids,
             steps=loop.core.num_steps,
+            encoded_tiles=loop.core.num_encoded_tiles,
             prompt_tokens=stats_collector.prompt_tokens,
             generated_tokens=stats_collector.generated_tokens,
             prefix_queried_tokens=scheduler.queried_tokens,

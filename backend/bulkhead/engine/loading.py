@@ -7,6 +7,7 @@ from bulkhead import hub
 from bulkhead.engine.core.scheduler import SchedulerConfig
 from bulkhead.engine.core.stats import ModelInfo
 from bulkhead.engine.executors import guarded, in_background
+from bulkhead.engine.inputs.images.loading import load_image_preprocessor
 from bulkhead.engine.inputs.preprocessor import InputPreprocessor
 from bulkhead.engine.inputs.tokenizer import Tokenizer
 from bulkhead.engine.lora.manager import LoraManager
@@ -58,7 +59,8 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
     loaded = await supervisor.load(tokenizer.size if tokenizer else None)
 
     sizes, length = inspected.model, loaded.max_model_len
-    preprocessor = InputPreprocessor(settings, folder, tokenizer, sizes.vocab_size, length)
+    images = load_image_preprocessor(settings, folder, tokenizer, inspected, loaded)
+    preprocessor = InputPreprocessor(settings, folder, tokenizer, sizes.vocab_size, length, images)
     info = ModelInfo(
         device=inspected.device,
         ranks=len(supervisor.active_pids),
@@ -71,6 +73,7 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
         sampling_defaults=load_defaults(
             settings.generation_config, settings.override_generation_config, folder
         ),
+        max_images=settings.max_images if preprocessor.images else 0,
         tool_format=preprocessor.tool_format,
         special_markers=special_markers(tokenizer.added, tokenizer.special_ids) if tokenizer else {},
     )
@@ -82,6 +85,8 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
         cache_groups=loaded.cache_groups,
         stages=settings.pipeline_parallel_size,
         state_slots=loaded.state_slots,
+        vision=sizes.vision if loaded.tower else None,
+        encoder_cache_tokens=loaded.tower.cache_tokens if loaded.tower else 0,
         adapter_slots=settings.max_loras if settings.enable_lora else 0,
     )
     return LoadedModel(

@@ -10,6 +10,7 @@ from operator import add
 from bulkhead.answer_size import AnswerSize
 from bulkhead.engine.core.sequence import Sequence
 from bulkhead.engine.core.stats import RequestRecord
+from bulkhead.engine.inputs.images.packed import PackedImage
 from bulkhead.engine.inputs.packed_prompts import PackedPrompt
 from bulkhead.engine.inputs.preprocessor import ProcessedInputs
 from bulkhead.engine.inputs.tokenization import Tokenization
@@ -57,6 +58,10 @@ class RequestState:
     dimensions: int | None = None
     tokenization: Tokenization | None = None
     """Set if it only tokenizes."""
+    images: list[PackedImage] = field(default_factory=list, kw_only=True)
+    """Until they are decoded."""
+    pixel_bytes: int = field(default=0, kw_only=True)
+    """Of the tiles that they make."""
 
     prompt_ids: list[int] = field(default_factory=list)
     samples: list[SampleState] = field(default_factory=list)

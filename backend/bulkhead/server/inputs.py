@@ -69,17 +69,19 @@ def read_request(request: Any) -> GenerationRequest | EmbeddingRequest | Tokeniz
     arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
     if _flag(arrays, "describe", False):
         return DescribeRequest()
-    if "image" in arrays and arrays["image"].size:
-        raise Unsupported("Bulkhead serves text only; remove the image input")
+    images = _read_images(arrays)
     returns = tuple(_FLAGS[name] for name in arrays if name in _FLAGS and _flag(arrays, name, False))
     parameters = _read_parameters(request, needed="sampling_parameters" not in arrays)
     logprob_bytes = values.boolean("logprob_bytes", parameters.pop("logprob_bytes", False))
     if "embedding_request" in arrays:
+        if images:
+            raise Unsupported("images serve only to generate text; remove the image input")
         if _read_params(arrays, parameters).lora_name:
             raise Unsupported("embeddings come from the base model alone; remove lora_name")
         return _read_embedding(_bytes(arrays, "embedding_request"), returns)
 
-    prompt = _read_prompt(arrays)
+    plain = _read_prompt(arrays)
+    prompt: Any = {"prompt": plain, "multi_modal_data": {"image": images}} if images else plain
     if _flag(arrays, "tokenize", False):
         response_format = ResponseFormat(tuple({*returns, "token_ids"}))
         return TokenizeRequest(prompt, _read_tokenization(parameters), response_format)
@@ -88,7 +90,7 @@ def read_request(request: Any) -> GenerationRequest | EmbeddingRequest | Tokeniz
     if echo and stream:
         raise InvalidArgument("exclude_input_in_output cannot be false when streaming; leave it out")
     params = _read_params(arrays, parameters)
-    text = _bytes(arrays, "text_input") if isinstance(prompt, str) else None
+    text = _bytes(arrays, "text_input") if isinstance(plain, str) else None
     if echo and text and len(text) * params.n > limits.MAX_ANSWER_BYTES:
         raise too_large(ECHO_ADVICE)
     response_format = ResponseFormat(
@@ -102,6 +104,16 @@ def read_request(request: Any) -> GenerationRequest | EmbeddingRequest | Tokeniz
     if params.logprobs is None and "cumulative_logprob" in returns:
         params = structs.replace(params, logprobs=0)
     return GenerationRequest(prompt, params, stream, response_format)
+
+
+def _read_images(arrays: dict[str, Any]) -> list[object]:
+    """A client that always sends the tensor leaves its element empty."""
+    if "image" not in arrays:
+        return []
+    if arrays["image"].size > limits.MAX_IMAGES:
+        raise InvalidArgument(f"image has over {limits.MAX_IMAGES:,} elements; send fewer")
+    images: list[object] = arrays["image"].ravel().tolist()
+    return [] if images == [b""] else images
 
 
 def _read_prompt(arrays: dict[str, Any]) -> Prompt:
@@ -139,7 +151,7 @@ def _read_text(data: bytes) -> str:
 
 
 def _read_chat(data: bytes) -> Chat:
-    chat = limits.parse_json(data, "messages")
+    chat = limits.parse_json(data, "messages", images=True)
     known = ("messages", "tools", "chat_template_kwargs")
     fields = _fields("messages", chat, *known) if isinstance(chat, dict) else {"messages": chat}
     messages, tools = fields.get("messages"), fields.get("tools")

@@ -126,6 +126,7 @@ class Service:
                 "max_model_len": engine.info.max_model_len,
                 "adapters": engine.list_loras(),
                 "sampling_defaults": engine.info.sampling_defaults,
+                "max_images": engine.info.max_images,
                 "tool_format": engine.info.tool_format,
                 "special_markers": engine.info.special_markers,
             }

@@ -8,6 +8,7 @@ from typing import Protocol, cast
 
 from bulkhead.errors import BulkheadError, Unavailable, error_for
 from bulkhead.ipc.messages import Inspected, LoadAdapter, Loaded, Step, StepOutput, scratch_step
+from bulkhead.ipc.vision import EncodeTile
 from bulkhead.settings import Settings
 from bulkhead.supervisor.group_manager import GroupManager
 from bulkhead.supervisor.health.faults import CAUSES, Cause, Fault
@@ -107,7 +108,7 @@ class Supervisor:
         # A CUDA graph shows no progress until it ends, as if the model were one layer.
         layers = 1 if groups.inspected.device == "cuda" and not self._settings.enforce_eager else model.layers
         self.step_timeout = StepTimeout(
-            self._settings.hang_timeout_s, layers, model.hidden_size, loaded.timings
+            self._settings.hang_timeout_s, layers, model.hidden_size, loaded.timings, loaded.tower
         )
         if standby_group and loaded.shared:
             # The model is not ready until its standbys are, so that the first fault is a swap too.
@@ -156,6 +157,23 @@ class Supervisor:
             on_commit(answers[self._settings.reporting_rank], stall_s)
 
         group.send(step, self.step_timeout.for_command(step, sent, timeout_scale), on_answers)
+
+    def encode_tile(
+        self, command: EncodeTile, flops: int, timeout_scale: int, on_done: Callable[[float], None]
+    ) -> None:
+        """`on_done` gets the longest stall."""
+        group, clock = self._active, self._groups.watchdog.clock
+        assert group
+        sent = clock()
+
+        def on_answers(answers: object) -> None:
+            now = clock()
+            self.step_timeout.record_encode(flops, now - max(sent, self._last_answer_time))
+            self.step_timeout.record_stall(group.last_stall_s, now)
+            self._last_answer_time = now
+            on_done(group.last_stall_s)
+
+        group.send(command, self.step_timeout.for_encode(command, flops, sent, timeout_scale), on_answers)
 
     def load_adapter(self, command: LoadAdapter, timeout_scale: int) -> None:
         """A stall during the load is added to that of the next step, which needs the adapter."""

@@ -1,10 +1,13 @@
 """The control batch: made-up work as large as what a fault lost. It shows whether the host is healthy."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 
+from msgspec import structs
+
 from bulkhead.engine.core.forked_tokens import ForkedTokens
+from bulkhead.engine.core.prompt_tiles import PromptTiles
 from bulkhead.engine.core.sequence import LostEntry, Sequence
 from bulkhead.ipc.messages import Sampling
 
@@ -36,13 +39,15 @@ def control_sequences(
     candidates = rng.sample(range(vocabulary), min(vocabulary, 256))
     tokens = [token for token in candidates if token not in lost_tokens][:_DISTINCT_TOKENS] or [0]
 
-    length = min(longest.end + _STEPS, max_model_len)
-    prompt = list(islice(cycle(tokens), max(length - _STEPS, 1)))
+    tiles = _blank_tiles(longest, rng)
+    prompt_length = max(min(longest.end, max_model_len - _STEPS), 1, *(tile.end for tile in tiles))
+    length = min(prompt_length + _STEPS, max_model_len)
+    prompt = list(islice(cycle(tokens), prompt_length))
     sampling = Sampling(0, len(prompt), temperature=float(any(w.sequence.sampling.temperature for w in lost)))
     salt = rng.randbytes(16)
     # The first repeats the chunks of the longest. Then all take a step together, with as many drafts.
     chunks = {at: LostEntry(0, entry.length, []) for at, entry in longest.entries.items() if at < len(prompt)}
-    num_drafts = max(len(entry.draft_tokens) for work in lost for entry in work.entries.values())
+    num_drafts = max((len(entry.draft_tokens) for work in lost for entry in work.entries.values()), default=0)
     together = {len(prompt): LostEntry(1, 1 + num_drafts, tokens[-1:] * num_drafts)}
     return [
         Sequence(
@@ -52,8 +57,18 @@ def control_sequences(
             length,
             sampling,
             cache_salt=salt,
+            tiles=tiles,
             diagnostic=True,
             lost_entries=together if index else chunks | together,
         )
         for index in range(len(lost))
     ]
+
+
+def _blank_tiles(work: LostWork, rng: random.Random) -> PromptTiles:
+    """Grey, with the sizes and places of the lost ones, and digests that no cache has."""
+    lost = work.sequence.tiles.overlapping(work.start, work.end) if work.sequence.tiles else []
+    greys = (structs.replace(tile.image, pixels=b"\x80" * len(tile.image.pixels)) for tile in lost)
+    return PromptTiles(
+        replace(tile, digest=rng.randbytes(20), image=grey) for tile, grey in zip(lost, greys, strict=True)
+    )

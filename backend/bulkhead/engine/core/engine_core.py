@@ -8,9 +8,11 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
+from bulkhead.engine.core.encoder_scheduler import ScheduledEncode
 from bulkhead.engine.core.interfaces import OutputHandler, Proposer, SequenceOutput
 from bulkhead.engine.core.quarantine import Quarantine
 from bulkhead.engine.core.scheduler import ScheduledSequence, Scheduler
+from bulkhead.engine.core.sequence import Sequence
 from bulkhead.engine.core.step_builder import build_step
 from bulkhead.ipc.messages import StepOutput
 from bulkhead.supervisor.supervisor import Supervisor
@@ -38,14 +40,45 @@ class EngineCore:
         self._loop = asyncio.get_running_loop()
         self._in_flight: deque[list[ScheduledSequence]] = deque()
         self._paused = self._step_is_due = self._last_step_is_slow = False
-        self.num_steps = 0
+        self._encodes: deque[ScheduledEncode] = deque()
+        """In flight: one slice of the vision tower's work."""
+        self.num_steps = self.num_encoded_tiles = 0
 
     def step(self) -> None:
         """The first half of a step. It does not wait, so the ranks have the next step when one ends."""
         self._step_is_due = False
         self._quarantine.before_scheduling()
+        self._send_steps()
+        if self._send_encodes():
+            self._send_steps()
+
+    def _send_steps(self) -> None:
         while scheduled := self._schedule():
             self._send(scheduled)
+
+    def _send_encodes(self) -> bool:
+        """One slice at a time, so that steps get their turn between two."""
+        encoder, supervisor = self._scheduler.encoder, self._supervisor
+        if not encoder or self._paused or self._encodes:
+            return False
+        for encode in encoder.schedule(supervisor.step_timeout.encoder_slice_flops):
+            self._note_start(encode.sequence)
+            self._encodes.append(encode)
+            supervisor.encode_tile(
+                encode.command, encode.flops, self._quarantine.timeout_scale, self._finish_encode
+            )
+        return bool(self._encodes)
+
+    def _finish_encode(self, stall_s: float) -> None:
+        encode = self._encodes.popleft()
+        self.num_encoded_tiles += encode.finishes
+        self._quarantine.after_encode(encode, stall_s)
+        if not self._encodes:
+            self.step()
+
+    def _note_start(self, sequence: Sequence) -> None:
+        if not sequence.known_to_ranks and not sequence.diagnostic:
+            self._on_start(sequence.request_number)
 
     def _finish_step(self, result: StepOutput, stall_s: float) -> None:
         """The second half, once every rank has replied and the replies agree."""
@@ -62,10 +95,11 @@ class EngineCore:
             self._step_is_due = True
             self._loop.call_soon(self.step)
 
-    def pause(self) -> list[list[ScheduledSequence]]:
-        """The ranks are gone. Send nothing until `resume`, and give the steps that were lost."""
+    def pause(self) -> tuple[list[list[ScheduledSequence]], list[ScheduledEncode]]:
+        """The ranks are gone. Send nothing until `resume`, and give the work that was lost."""
         self.stop()
-        lost = list(self._in_flight)
+        lost = list(self._in_flight), list(self._encodes)
+        self._encodes.clear()
         self._in_flight.clear()
         return lost
 
@@ -97,11 +131,10 @@ class EngineCore:
     def _send(self, scheduled: list[ScheduledSequence]) -> None:
         supervisor, timeout_scale = self._supervisor, self._quarantine.timeout_scale
         for entry in scheduled:
-            if not entry.sequence.known_to_ranks and not entry.sequence.diagnostic:
-                self._on_start(entry.sequence.request_number)
+            self._note_start(entry.sequence)
         for load in self._scheduler.slots.take_loads():
             supervisor.load_adapter(load, timeout_scale)
-        step = build_step(scheduled)
+        step = build_step(scheduled, self._scheduler.encoder)
         self._in_flight.append(scheduled)
         self._last_step_is_slow = supervisor.step_timeout.predict_s(step) > _SLOW_STEP_S
         supervisor.send_step(step, timeout_scale, self._finish_step)

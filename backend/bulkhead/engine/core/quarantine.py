@@ -1,6 +1,6 @@
 """Finds out whether the host or a request caused a fault. It has no clock and no I/O.
 
-1. The requests in a lost step are quarantined until they have computed what was lost.
+1. The requests in a lost step or a lost encode are quarantined until they have computed what was lost.
 2. After a second fault, the quarantined requests run one at a time.
 3. A request that faults alone gets a strike, and a control batch follows: made-up work of the same size.
    A request with two strikes, each followed by a control batch that passed, is the culprit.
@@ -17,6 +17,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from bulkhead.engine.core.control_work import CONTROL, LostWork, control_sequences
+from bulkhead.engine.core.encoder_scheduler import ScheduledEncode
 from bulkhead.engine.core.scheduler import ScheduledSequence, Scheduler
 from bulkhead.engine.core.sequence import LostEntry, Sequence
 from bulkhead.ipc.messages import NOT_FINITE
@@ -99,17 +100,23 @@ class Quarantine:
         """While requests run one at a time, the one whose turn it is."""
         return next(iter(self._requests.values()))
 
-    def on_fault(self, steps: list[list[ScheduledSequence]], stall_s: float) -> FaultContext:
+    def on_fault(
+        self, steps: list[list[ScheduledSequence]], encodes: list[ScheduledEncode], stall_s: float
+    ) -> FaultContext:
         lost = [entry for step in steps for entry in step]
-        if not lost:
+        if not lost and not encodes:
             return FaultContext()
         if self._control:
             self._failed_controls += 1
             self._begin_control()
             return FaultContext(failed_controls=self._failed_controls)
         repeated = self._is_open
-        fault = _OpenFault({entry.sequence.request_number for entry in lost}, stall_s)
         works = {id(work): work for step in steps for work in self._add_lost_step(step)}
+        # A tile is encoded again before its tokens are computed, so these stand for it.
+        for sequence, tile, *_ in encodes:
+            work = self._add_lost_work(sequence, tile.start, tile.end)
+            works[id(work)] = work
+        fault = _OpenFault({work.sequence.request_number for work in works.values()}, stall_s)
         self._faults.append(fault)
         if self._failed_batch:
             self._isolated.strikes += 1
@@ -126,13 +133,18 @@ class Quarantine:
         self._lost_steps += 1
         return [self._add_lost_entry(entry) for entry in step]
 
-    def _add_lost_entry(self, entry: ScheduledSequence) -> LostWork:
-        sequence, end = entry.sequence, entry.position + entry.num_scheduled_tokens
+    def _add_lost_work(self, sequence: Sequence, start: int, end: int) -> LostWork:
         request = self._requests.setdefault(
             sequence.request_number, _QuarantinedRequest(sequence.request_number, sequence.fingerprint)
         )
-        work = request.samples.setdefault(sequence.index, LostWork(sequence, entry.position, end))
-        work.start, work.end, work.redone = min(work.start, entry.position), max(work.end, end), False
+        work = request.samples.setdefault(sequence.index, LostWork(sequence, start, end))
+        work.start, work.end, work.redone = min(work.start, start), max(work.end, end), False
+        return work
+
+    def _add_lost_entry(self, entry: ScheduledSequence) -> LostWork:
+        work = self._add_lost_work(
+            entry.sequence, entry.position, entry.position + entry.num_scheduled_tokens
+        )
         work.entries[entry.position] = LostEntry(
             self._lost_steps, entry.num_scheduled_tokens, entry.draft_tokens
         )
@@ -190,6 +202,12 @@ class Quarantine:
         for request in map(self._requests.__getitem__, redoing):
             if all(work.redone for work in request.samples.values()):
                 self._clear(request)
+
+    def after_encode(self, encode: ScheduledEncode, stall_s: float) -> None:
+        """A tile takes many slices, and only their longest stall could have been taken for a hang."""
+        for fault in self._faults:
+            if encode.sequence.request_number in fault.request_numbers:
+                fault.redone_stall_s = max(fault.redone_stall_s, stall_s)
 
     def _clear(self, request: _QuarantinedRequest) -> None:
         self._release(request)

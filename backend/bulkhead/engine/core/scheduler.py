@@ -14,12 +14,14 @@ from typing import NamedTuple
 from bulkhead.engine.cache.kv_cache_manager import KVCacheManager, PrefixHit, SequenceBlocks
 from bulkhead.engine.cache.state_manager import StateManager, StateTransition
 from bulkhead.engine.core import lost_steps
+from bulkhead.engine.core.encoder_scheduler import EncoderScheduler
 from bulkhead.engine.core.fairness import ChunkTokens, Fairness
 from bulkhead.engine.core.sequence import Sequence
 from bulkhead.engine.core.waiting_queue import WaitingQueue, WaitReason
 from bulkhead.engine.lora.slots import LoraSlots
 from bulkhead.ipc.cache_groups import CacheGroup
 from bulkhead.ipc.state_budget import max_sequences
+from bulkhead.ipc.vision import VisionSpec
 
 _sort_key = attrgetter("sort_key")
 
@@ -36,6 +38,8 @@ class SchedulerConfig:
     stages: int = 1
     state_slots: int = 0
     """Without the zero slot. 0 for a model with no recurrent state."""
+    vision: VisionSpec | None = None
+    encoder_cache_tokens: int = 0
 
 
 class ScheduledSequence(NamedTuple):
@@ -65,6 +69,11 @@ class Scheduler:
         self.slots = LoraSlots(config.adapter_slots)
         self.running: list[Sequence] = []
         self._waiting = WaitingQueue()
+        self.encoder: EncoderScheduler | None = None
+        if config.vision:
+            self.encoder = EncoderScheduler(
+                config.vision, config.encoder_cache_tokens, self.running, config.step_tokens
+            )
         rows = min(config.rows, config.step_tokens)
         self.states: StateManager | None = None
         if config.state_slots:
@@ -99,6 +108,8 @@ class Scheduler:
             self.kv_cache.uncache(sequence.block_hashes)
             if self.states:
                 self.states.uncache(sequence.block_hashes)
+            if self.encoder:
+                self.encoder.uncache(sequence)
         self._free(sequence)
 
     def schedule(
@@ -119,7 +130,10 @@ class Scheduler:
             # Drafts get no slots behind a step in flight, and a lost step might pass without them.
             if in_flight and any(lost.draft_tokens for lost in due.values()):
                 return []
-        if due and self._gatherer.gather(due) and (entries := self._repeat_lost_step()):
+        gathered = bool(due) and self._gatherer.gather(due)
+        if due and self.encoder and self.encoder.holds_up_lost_step():
+            return self._fill_step(chunk)
+        if gathered and (entries := self._repeat_lost_step()):
             return entries
         if entries := self._fill_step(chunk):
             return entries
@@ -181,6 +195,8 @@ class Scheduler:
             if self.states:
                 self.states.reset()
         self.slots.forget()
+        if self.encoder:
+            self.encoder.cache.reset()
         self._gatherer.reset()
 
     @property
@@ -216,7 +232,7 @@ class Scheduler:
             # One token is kept back for each later sequence, so that a long prompt stalls no stream.
             room = budget - (len(running) - seen)
             if sequence.index or sequence.lost_entries or len(sequence.tokens) - sequence.next_position > 1:
-                entry = self._advance_fairly(sequence, room)
+                entry = self._advance_fairly(sequence, room, budget)
                 if entry and sequence.num_unscheduled > 0:
                     # A prompt can be in every step in flight, so counting it would starve later sequences.
                     max_entries += 1
@@ -228,21 +244,22 @@ class Scheduler:
         while budget and len(entries) < max_entries and self.preemptions == preemptions:
             if not (admitted := self._start_next()):
                 break
-            if entry := self._advance_fairly(admitted, budget):
+            if entry := self._advance_fairly(admitted, budget, budget):
                 entries.append(entry)
                 budget -= entry.num_scheduled_tokens
         return entries
 
-    def _advance_fairly(self, sequence: Sequence, budget: int) -> ScheduledSequence | None:
+    def _advance_fairly(self, sequence: Sequence, budget: int, step_left: int) -> ScheduledSequence | None:
         if sequence.next_position in sequence.lost_entries:
             return None
         is_fork = sequence.index and not sequence.long_prefill
-        entry = self._advance(sequence, min(budget, self._fairness.max_tokens(sequence)))
+        entry = self._advance(sequence, min(budget, self._fairness.max_tokens(sequence)), step_left)
         if entry and is_fork:
             self._fairness.charge_fork(sequence, entry.num_scheduled_tokens)
         return entry
 
-    def _advance(self, sequence: Sequence, budget: int) -> ScheduledSequence | None:
+    def _advance(self, sequence: Sequence, budget: int, step_left: int = 0) -> ScheduledSequence | None:
+        """An image that no step may divide can take it past `budget`, up to `step_left`."""
         position, num_tokens = sequence.next_position, len(sequence.tokens)
         draft_tokens, sequence.draft_tokens = sequence.draft_tokens, []
         if sequence.num_output_placeholders:
@@ -258,6 +275,9 @@ class Scheduler:
         end = min(num_ready, position + budget)
         if sequence.lost_entries:
             end = lost_steps.stop_at_lost_entry(sequence, end)
+        if sequence.tiles and self.encoder and end > position:
+            end = self.encoder.chunk_end(sequence, end, min(num_ready, position + step_left))
+            budget = max(budget, end - position)
         if end <= position:
             return None
         if self.states and sequence.states:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from bulkhead.engine.cache.kv_cache_manager import SequenceBlocks
 from bulkhead.engine.cache.state_manager import SequenceStates
 from bulkhead.engine.core.forked_tokens import Tokens
+from bulkhead.engine.core.prompt_tiles import PromptTiles
 from bulkhead.engine.lora.peft_files import AdapterFile
 from bulkhead.ipc.messages import Sampling
 
@@ -36,6 +37,8 @@ class Sequence:
     """If not, it ends with its prompt."""
     shares_prompt: bool = False
     """Other samples of its request start from the cached prompt."""
+    tiles: PromptTiles | None = field(default=None, kw_only=True)
+    """Of its prompt's images."""
 
     output_positions: range = range(0)
     """Positions whose hidden states are still needed, for prompt logprobs or an embedding."""
@@ -102,7 +105,7 @@ class Sequence:
         self.known_to_ranks, self.blocks.sent_end = False, 0
 
     def block_hash(self, index: int, block_size: int) -> bytes:
-        """It stands for the salt, the adapter and every token up to the block's end."""
+        """It stands for the salt, the adapter, and every token and image up to the block's end."""
         assert self.cache_salt is not None
         hashes = self.block_hashes
         while len(hashes) <= index:
@@ -111,6 +114,8 @@ class Sequence:
             else:
                 parent, person = self.cache_salt + (self.adapter.digest if self.adapter else b""), b""
             start = len(hashes) * block_size
-            tokens = array("i", self.tokens[start : start + block_size])
-            hashes.append(blake2b(parent + tokens.tobytes(), digest_size=20, person=person).digest())
+            content = array("i", self.tokens[start : start + block_size]).tobytes()
+            if self.tiles:
+                content += self.tiles.identity(start, start + block_size)
+            hashes.append(blake2b(parent + content, digest_size=20, person=person).digest())
         return hashes[index]

@@ -24,6 +24,8 @@ class ModelInfo:
     """The markers of tool calls, such as `<tool_call>`, that are special tokens, with their ids."""
     state_bytes: int = 0
     """Of all slots of recurrent state."""
+    max_images: int = field(default=0, kw_only=True)
+    """In a request. 0 if the model takes none."""
     sampling_defaults: SamplingDefaults = field(default_factory=SamplingDefaults, hash=False, kw_only=True)
     """For the gateway. The engine itself applies none."""
 
@@ -64,6 +66,8 @@ class Stats:
     prefix_queried_tokens: int = 0
     prefix_hit_tokens: int = 0
     block_size: int = field(default=0, kw_only=True)
+    encoded_tiles: int = field(default=0, kw_only=True)
+    """Tiles of images that the vision tower has encoded. One that is found in a cache does not count."""
     preemptions: int = 0
     guessed_tokens: int = 0
     accepted_guesses: int = 0

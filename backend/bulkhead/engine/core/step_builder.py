@@ -1,13 +1,19 @@
 """Turns the scheduler's entries into a command that holds only what the ranks do not know yet."""
 
+from collections.abc import Iterator
+
 from msgspec import structs
 
+from bulkhead.engine.cache.encoder_cache import EncoderCache
+from bulkhead.engine.core.encoder_scheduler import EncoderScheduler
+from bulkhead.engine.core.prompt_tiles import PromptTiles
 from bulkhead.engine.core.scheduler import ScheduledSequence
 from bulkhead.engine.core.sequence import Sequence
 from bulkhead.ipc.messages import LAST_SAMPLED, NewSequence, PoolRange, ScoreRange, Step
+from bulkhead.ipc.vision import ImageSpan
 
 
-def build_step(entries: list[ScheduledSequence]) -> Step:
+def build_step(entries: list[ScheduledSequence], encoder: EncoderScheduler | None = None) -> Step:
     step = Step([], [], [], [], [])
     known: dict[int, int] = {}
     for sequence, _, position, length, samples, draft_tokens, output_positions, transition in entries:
@@ -32,6 +38,12 @@ def build_step(entries: list[ScheduledSequence]) -> Step:
             step.state_sources.append(transition.source.number if transition.source else 0)
             for end, slot in transition.targets.items():
                 step.state_targets[len(step.tokens) + end - 1 - position] = slot.number
+        if sequence.tiles and encoder:
+            step.image_spans += _image_spans(
+                sequence.tiles, position, length, len(step.tokens), encoder.cache
+            )
+        if encoder and encoder.spec.mrope:
+            step.rope_shifts.append(sequence.tiles.rope_shift_at(position) if sequence.tiles else 0)
         step.rows.append(row)
         step.positions.append(position)
         step.num_scheduled_tokens.append(length)
@@ -39,6 +51,18 @@ def build_step(entries: list[ScheduledSequence]) -> Step:
         step.tokens += sequence.tokens[position : position + length] or (LAST_SAMPLED,)
         step.tokens += draft_tokens
     return step
+
+
+def _image_spans(
+    tiles: PromptTiles, position: int, length: int, first: int, cache: EncoderCache
+) -> Iterator[ImageSpan]:
+    """`first` is the index of `position` in the step's tokens."""
+    for tile in tiles.overlapping(position, position + length):
+        start, end = max(tile.start, position), min(tile.end, position + length)
+        key = cache.use(tile.digest)
+        yield ImageSpan(
+            first + start - position, end - start, key, start - tile.start, tile.rows, tile.columns
+        )
 
 
 def _known_rows(entries: list[ScheduledSequence]) -> dict[int, int]:

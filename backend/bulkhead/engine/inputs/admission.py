@@ -13,6 +13,7 @@ from bulkhead.values import show
 _SMALL_REQUEST = 1 / 1024
 _KEPT_FOR_SMALL = 1 / 8
 _ROOM_TO_GROW = 1 / 4
+_FOR_PIXELS = 1 / 2
 
 
 class AdmissionControl:
@@ -24,7 +25,7 @@ class AdmissionControl:
         self._queued_tokens = self._answering = 0
         self._sizes: dict[RequestState, int] = {}
         """Of running requests too, since they hold no less than they did in the queue."""
-        self._small_bytes = self._large_bytes = 0
+        self._small_bytes = self._large_bytes = self._pixel_bytes = 0
         self._closed_with: Unavailable | None = None
         self.refused = 0
 
@@ -34,6 +35,17 @@ class AdmissionControl:
     @property
     def held_bytes(self) -> int:
         return self._small_bytes + self._large_bytes
+
+    @property
+    def has_room_for_pixels(self) -> bool:
+        return self._pixel_bytes < _FOR_PIXELS * self._settings.max_queued_bytes
+
+    def add_pixels(self, request: RequestState, size: int) -> None:
+        """One of a queued request's images has been decoded."""
+        with self._lock:
+            request.pixel_bytes += size
+            self._pixel_bytes += size
+            self._hold(request, self._release(request) + size)
 
     def get(self, request_id: str) -> RequestState | None:
         return self._open.get(request_id)
@@ -114,6 +126,7 @@ class AdmissionControl:
         with self._lock:
             self.dequeue(request)
             self._release(request)
+            self._pixel_bytes -= request.pixel_bytes
             del self._open[request.id]
             self._answering += 1
         answer()

@@ -4,8 +4,8 @@ What passes is trusted from here on. The `prepare_` methods block, mostly withou
 """
 
 from array import array
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,8 +13,13 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs
 
 from bulkhead import limits, values
+from bulkhead.engine.core.prompt_tiles import PromptTiles
 from bulkhead.engine.executors import LAST_TIER, TIER_BYTES, TIER_CPU_S
+from bulkhead.engine.inputs.chat.image_parts import take_images
 from bulkhead.engine.inputs.chat.template import ChatTemplate
+from bulkhead.engine.inputs.images.loading import TEXT_ONLY
+from bulkhead.engine.inputs.images.packed import PackedImage
+from bulkhead.engine.inputs.images.preprocessor import DecodedImage, ImagePreprocessor
 from bulkhead.engine.inputs.packed_prompts import PackedPrompt, SerializedChat, as_text, pack, size_of
 from bulkhead.engine.inputs.sandbox import NeedsNextTier, Sandbox
 from bulkhead.engine.inputs.tokenization import Tokenization
@@ -23,8 +28,9 @@ from bulkhead.engine.outputs.pooling import Pooling
 from bulkhead.engine.structured_output.constraint import BadWords, Constraint, Rules
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.files import path_text, read_object
+from bulkhead.image_sources import split_prompt
 from bulkhead.outputs import SampleOutput
-from bulkhead.prompts import Prompt
+from bulkhead.prompts import Chat, Prompt
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.settings import Settings
 
@@ -49,6 +55,7 @@ class ProcessedInputs:
     """None at all, or one for each sample."""
     pooled_positions: range = range(0)
     """For an embedding, the positions whose hidden states are summed."""
+    tiles: PromptTiles | None = field(default=None, kw_only=True)
 
     @property
     def size(self) -> int:
@@ -66,7 +73,10 @@ class InputPreprocessor:
         tokenizer: Tokenizer | None,
         vocab_size: int,
         max_model_len: int,
+        images: ImagePreprocessor | str = TEXT_ONLY,
     ) -> None:
+        """`images` may be the reason that the model takes none."""
+        self.images, self._why_no_images = (None, images) if isinstance(images, str) else (images, "")
         self._max_logprobs = settings.max_logprobs
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
@@ -85,6 +95,17 @@ class InputPreprocessor:
         )
         self._template = ChatTemplate(tokenizer.files, self._chat_sandboxes[-1]) if tokenizer else None
         self.tool_format = self._template.tool_format if self._template else None
+
+    def take_images(self, prompt: Prompt) -> tuple[Prompt, list[PackedImage], int]:
+        """The prompt without its images, the images, and an estimate of their tokens from above."""
+        prompt, sources = split_prompt(prompt)
+        if isinstance(prompt, Chat):
+            prompt, sources = take_images(prompt, sources)
+        if not sources:
+            return prompt, [], 0
+        if not self.images:
+            raise Unsupported(f"{self._why_no_images}; remove the image")
+        return prompt, self.images.pack(sources), min(len(sources) * self.images.max_tokens, self._length)
 
     def pack(self, prompt: Prompt) -> tuple[PackedPrompt, int]:
         """Refuse a prompt of the wrong type or size, or give it with an estimate of its tokens from above."""
@@ -115,6 +136,7 @@ class InputPreprocessor:
         params: SamplingParams,
         constraints: list[Constraint],
         tier: int = LAST_TIER,
+        images: Sequence[DecodedImage] = (),
     ) -> ProcessedInputs:
         self._check(params)
         keep = params.truncate_prompt_tokens
@@ -122,11 +144,15 @@ class InputPreprocessor:
             wanted = params.max_tokens or self._length
             keep = self._length - (wanted if wanted < self._length else 1)
         advice = "shorten it or set truncate_prompt_tokens"
-        ids = self._token_ids(prompt, keep, self._length - 1, advice, tier)
+        ids, tiles = self._token_ids(prompt, keep, self._length - 1, advice, tier, images), None
+        if self.images and images:
+            ids, tiles = self.images.expand(ids, images, truncated=keep is not None)
+            if len(ids) >= self._length:
+                raise self._too_long(f"{len(ids):,}", self._length - 1, "shorten it or send fewer images")
         room, stop_ids = self._length - len(ids), self._stop_ids(params)
         if params.min_tokens and params.allowed_token_ids and stop_ids.issuperset(params.allowed_token_ids):
             raise InvalidArgument("allowed_token_ids holds only stop tokens, which min_tokens forbids")
-        return ProcessedInputs(ids, min(params.max_tokens or room, room), stop_ids, constraints)
+        return ProcessedInputs(ids, min(params.max_tokens or room, room), stop_ids, constraints, tiles=tiles)
 
     def prepare_embedding(self, prompt: PackedPrompt, tier: int = LAST_TIER) -> list[int]:
         if isinstance(prompt, str | bytes):
@@ -138,7 +164,9 @@ class InputPreprocessor:
                 prompt = pack(tokenizer.encode_at_most(text, most))
         return self._token_ids(prompt, None, self._length, "shorten it", tier)
 
-    def prepare_tokenization(self, prompt: PackedPrompt, options: Tokenization, tier: int) -> SampleOutput:
+    def prepare_tokenization(
+        self, prompt: PackedPrompt, options: Tokenization, tier: int, images: Sequence[DecodedImage] = ()
+    ) -> SampleOutput:
         """A prompt may be longer than the model takes, since that is what a client wants to find out."""
         tokenizer = self._text_for("tokenize")
         if isinstance(prompt, array):
@@ -152,7 +180,10 @@ class InputPreprocessor:
         special = options.add_special_tokens
         if special is None:
             special = not isinstance(prompt, SerializedChat)
-        return options.encoded(tokenizer, tokenizer.encode(text, special))
+        ids = tokenizer.encode(self._mark_images(text, images), special)
+        if self.images and images:
+            ids, _ = self.images.expand(ids, images, truncated=False)
+        return options.encoded(tokenizer, ids)
 
     def compact(self, params: SamplingParams) -> SamplingParams:
         """Checked parameters with the same meaning, in less memory."""
@@ -164,6 +195,8 @@ class InputPreprocessor:
     def close(self) -> None:
         for sandbox in (*self._chat_sandboxes, *self._grammar_sandboxes):
             sandbox.close()
+        if self.images:
+            self.images.close()
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         _check_ids("stop_token_ids", params.stop_token_ids, self._vocab_size)
@@ -192,21 +225,32 @@ class InputPreprocessor:
         return self._tokenizer
 
     def _token_ids(
-        self, prompt: PackedPrompt, keep: int | None, most: int, advice: str, tier: int
+        self,
+        prompt: PackedPrompt,
+        keep: int | None,
+        most: int,
+        advice: str,
+        tier: int,
+        images: Sequence[DecodedImage] = (),
     ) -> list[int]:
-        """At most `most` ids. With `keep`, the last so many, counting a start token, which stays."""
+        """At most `most` ids. With `keep`, the last so many, counting a start token, which stays.
+
+        Each tile of an image has one id here, and counts toward `keep` with all that it will have.
+        """
         start = 0
+        if keep is not None:
+            keep = max(keep - sum(image.num_tokens - len(image.tiles) for image in images), 1)
         if isinstance(prompt, SerializedChat):
             tokenizer = self._text_for("a chat")
-            ids = array(
-                "i", tokenizer.encode(self._fit(self._render(prompt, tier), keep, most, advice), False)
-            )
+            text = self._mark_images(self._render(prompt, tier), images)
+            ids = array("i", tokenizer.encode(self._fit(text, keep, most, advice), False))
         elif isinstance(prompt, str | bytes):
             tokenizer = self._text_for("a text prompt")
-            ids = array("i", tokenizer.encode(self._fit(as_text(prompt), keep, most, advice)))
+            text = self._mark_images(as_text(prompt), images)
+            ids = array("i", tokenizer.encode(self._fit(text, keep, most, advice)))
             start = tokenizer.start_tokens
         else:
-            ids = prompt
+            ids = self.images.mark_ids(prompt, images) if self.images and images else prompt
         if keep is not None and len(ids) > keep:
             start = min(start, keep - 1)
             ids = ids[:start] + ids[start - keep :]
@@ -216,6 +260,9 @@ class InputPreprocessor:
             raise self._too_long(f"{len(ids):,}", most, advice)
         _check_ids("the prompt", ids, self._vocab_size)
         return self._shared(ids)
+
+    def _mark_images(self, text: str, images: Sequence[DecodedImage]) -> str:
+        return self.images.mark_text(text, images) if self.images and images else text
 
     def _render(self, chat: SerializedChat, tier: int) -> str:
         assert self._template

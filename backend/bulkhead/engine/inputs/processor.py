@@ -1,6 +1,8 @@
-"""Has a request's grammar compiled and its prompt tokenized, on threads that suit their cost."""
+"""Has a request's grammar compiled, its images decoded and its prompt tokenized, on threads by cost."""
 
 from bulkhead.engine.executors import Executors, WorkKind, tier_for
+from bulkhead.engine.inputs.images.decoder import ImageDecoder
+from bulkhead.engine.inputs.images.preprocessor import DecodedImage
 from bulkhead.engine.inputs.packed_prompts import SerializedChat, size_of
 from bulkhead.engine.inputs.preprocessor import InputPreprocessor, ProcessedInputs
 from bulkhead.engine.inputs.request_size import rules_source_bytes
@@ -14,8 +16,10 @@ _GRAMMAR_WEIGHT = 4
 
 
 class InputProcessor:
-    def __init__(self, preprocessor: InputPreprocessor, executors: Executors) -> None:
-        self._preprocessor, self._executors = preprocessor, executors
+    def __init__(
+        self, preprocessor: InputPreprocessor, executors: Executors, images: ImageDecoder | None
+    ) -> None:
+        self._preprocessor, self._executors, self._images = preprocessor, executors, images
 
     async def process(self, request: RequestState) -> ProcessedInputs:
         # The grammar comes first: admission control has allowed for its size, but not for a rendered chat's.
@@ -26,27 +30,34 @@ class InputProcessor:
                 tier_for(_GRAMMAR_WEIGHT * size),
                 lambda tier: self._preprocessor.prepare_constraints(request.params, tier),
             )
+        images = await self._decode_images(request)
         kind: WorkKind = "chat" if isinstance(request.prompt, SerializedChat) else "text"
         size = size_of(request.prompt) + len(request.params.allowed_token_ids or ())
         return await self._executors.run(
-            kind, tier_for(size), lambda tier: self._tokenize(request, constraints, tier)
+            kind, tier_for(size), lambda tier: self._tokenize(request, constraints, images, tier)
         )
 
     async def tokenize_only(self, request: RequestState, options: Tokenization) -> RequestOutput:
+        images = await self._decode_images(request)
         kind: WorkKind = "chat" if isinstance(request.prompt, SerializedChat) else "text"
         sample = await self._executors.run(
             kind,
             tier_for(size_of(request.prompt)),
-            lambda tier: self._preprocessor.prepare_tokenization(request.prompt, options, tier),
+            lambda tier: self._preprocessor.prepare_tokenization(request.prompt, options, tier, images),
         )
         return RequestOutput(request.id, sample.token_ids, [sample], finished=True)
 
-    def _tokenize(self, request: RequestState, constraints: list[Constraint], tier: int) -> ProcessedInputs:
+    async def _decode_images(self, request: RequestState) -> list[DecodedImage]:
+        return await self._images.decode(request) if self._images and request.images else []
+
+    def _tokenize(
+        self, request: RequestState, constraints: list[Constraint], images: list[DecodedImage], tier: int
+    ) -> ProcessedInputs:
         preprocessor = self._preprocessor
         if request.embeds:
             ids = preprocessor.prepare_embedding(request.prompt, tier)
             first, count = preprocessor.pooling.span(len(ids))
             return ProcessedInputs(ids, 1, frozenset(), [], range(first, first + count))
-        inputs = preprocessor.prepare_prompt(request.prompt, request.params, constraints, tier)
+        inputs = preprocessor.prepare_prompt(request.prompt, request.params, constraints, tier, images)
         request.params = preprocessor.compact(request.params)
         return inputs

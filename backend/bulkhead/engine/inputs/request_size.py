@@ -38,6 +38,8 @@ def request_bytes(request: RequestState, rules_bytes: int | None = None) -> int:
         + _STOP_ID * len(params.stop_token_ids)
         + _BIAS * len(params.logit_bias or ())
         + (_POINTER + (1 if prepared else _INT)) * len(params.allowed_token_ids or ())
+        + sum(sys.getsizeof(image.data) for image in request.images)
+        + request.pixel_bytes
         + sources
         + rules_bytes
     )

@@ -1,4 +1,4 @@
-"""A child process for work whose cost a client or a checkpoint decides: templates, grammars, patterns.
+"""A child process for work whose cost a client or a checkpoint decides: templates, grammars, images.
 
 A thread can be neither stopped nor given a memory limit, and a crash in the stub is final.
 """
@@ -31,11 +31,11 @@ class NeedsNextTier(Exception):
 
 
 class _Child:
-    def __init__(self) -> None:
+    def __init__(self, memory: int) -> None:
         self.link, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
+                [sys.executable, "-P", "-m", __name__, str(memory)],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -55,9 +55,16 @@ class _Child:
 class Sandbox:
     """Calls that overlap get a process each. One starts when none is idle, and is kept for later calls."""
 
-    def __init__(self, cpu_s: float = SANDBOX_CPU_S, *, final: bool = True) -> None:
+    def __init__(
+        self,
+        cpu_s: float = SANDBOX_CPU_S,
+        *,
+        final: bool = True,
+        memory: int = SANDBOX_BYTES,
+        advice: str = "simplify it",
+    ) -> None:
         """A call that passes `cpu_s` raises `NeedsNextTier`, or is refused if its tier is the `final` one."""
-        self._cpu_s, self._final = cpu_s, final
+        self._cpu_s, self._final, self._memory, self._advice = cpu_s, final, memory, advice
         self._lock = threading.Lock()
         self._idle: list[_Child] = []
         self._busy: set[_Child] = set()
@@ -93,7 +100,7 @@ class Sandbox:
         if status not in (-signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV):
             return Unavailable(f"{what} could not be completed; try again later")
         limit = f"{self._cpu_s:g} s" if status == -signal.SIGPROF else "the memory that it may use"
-        return InvalidArgument(f"{what} takes more than {limit}; simplify it")
+        return InvalidArgument(f"{what} takes more than {limit}; {self._advice}")
 
     def _take(self) -> _Child:
         with self._lock:
@@ -101,7 +108,7 @@ class Sandbox:
                 raise EOFError
             while self._idle and self._idle[-1].process.poll() is not None:
                 self._idle.pop().link.close()
-            child = self._idle.pop() if self._idle else _Child()
+            child = self._idle.pop() if self._idle else _Child(self._memory)
             self._busy.add(child)
             return child
 
@@ -160,9 +167,9 @@ def _one_line(text: str) -> str:
 
 
 if __name__ == "__main__":
-    inherited = resource.getrlimit(resource.RLIMIT_AS)[0]
-    if inherited == resource.RLIM_INFINITY or inherited > SANDBOX_BYTES:
-        resource.setrlimit(resource.RLIMIT_AS, (SANDBOX_BYTES, SANDBOX_BYTES))
+    inherited, allowed = resource.getrlimit(resource.RLIMIT_AS)[0], int(sys.argv[1])
+    if inherited == resource.RLIM_INFINITY or inherited > allowed:
+        resource.setrlimit(resource.RLIMIT_AS, (allowed, allowed))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])

@@ -31,6 +31,7 @@ def first_sequence(request: RequestState, adapter: AdapterFile | None, salt: byt
         shares_prompt=params.n > 1,
         output_positions=inputs.pooled_positions,
         constrained=bool(inputs.constraints),
+        tiles=inputs.tiles,
         fingerprint=_fingerprint(request, adapter),
         unseeded=params.seed is None and params.temperature > 0,
     )
@@ -56,6 +57,7 @@ def fork_sequence(first: Sequence, index: int, seed: Seed) -> Sequence:
         shares_prompt=True,
         constrained=first.constrained,
         block_hashes=first.block_hashes[:],
+        tiles=first.tiles,
         fingerprint=first.fingerprint,
         unseeded=first.unseeded,
     )
@@ -72,4 +74,6 @@ def _fingerprint(request: RequestState, adapter: AdapterFile | None) -> bytes:
     params |= {key: repr(params[key]) for key in _TEXTS if params[key]}
     digest = blake2b(msgpack.encode((params, request.embeds, adapter and adapter.digest)), digest_size=16)
     digest.update(array("i", request.prompt_ids))
+    if tiles := request.inputs.tiles:
+        digest.update(tiles.identity(0, len(request.prompt_ids)))
     return digest.digest()

@@ -5,24 +5,32 @@ from operator import mul
 from statistics import median_high
 
 from bulkhead.ipc.messages import Command, LoadAdapter, Step
+from bulkhead.ipc.vision import EncodeTile, LoadedTower
 
 _MARGIN = 3
 _LAYERS_PER_STALL = 4
 """Progress shows at every layer, but the output layer and sampling can take as long as several."""
-_ADAPTER_BYTES_PER_S = 20e6
+_SENT_BYTES_PER_S = 20e6
 _MAX_TIMEOUT_SCALE = 8
 _STALL_MEMORY_S = 60
 _CHUNK_S = 0.2
 _CHUNK_DECODE_STEPS = 4
 """A chunk takes at least as long as this many one-token steps, or reading the weights would dominate it."""
 _MIN_CHUNK_TOKENS = 16
+_ENCODER_SLICES = 9
+"""Enough to remember one of Qwen2.5-VL's blocks without windows, which is every eighth."""
 
 
 class StepTimeout:
     """The unit of work is one token with no context. A token with a long context counts for more."""
 
     def __init__(
-        self, hang_timeout_s: float, layers: int, hidden_size: int, warm_up: list[tuple[int, float]]
+        self,
+        hang_timeout_s: float,
+        layers: int,
+        hidden_size: int,
+        warm_up: list[tuple[int, float]],
+        tower: LoadedTower | None = None,
     ) -> None:
         self._hang_timeout_s = hang_timeout_s
         self._stall_fraction = min(1, _LAYERS_PER_STALL / layers)
@@ -34,6 +42,7 @@ class StepTimeout:
             self._record_work(tokens, seconds)
         self._chunk_rates = deque([min(seconds / tokens for tokens, seconds in warm_up)], maxlen=3)
         self._stall_s = self._stall_expiry = 0.0
+        self._encoder_rates = deque([tower.seconds_per_flop] if tower else [], maxlen=_ENCODER_SLICES)
 
     def _work(self, step: Step) -> float:
         context = sum(map(mul, step.num_scheduled_tokens, step.positions))
@@ -71,6 +80,22 @@ class StepTimeout:
         work = seconds / max(median_high(self._chunk_rates), 1e-9)
         return max(_MIN_CHUNK_TOKENS, int(work / (1 + position / self._doubling_context)))
 
+    @property
+    def encoder_slice_flops(self) -> float:
+        """How much of the vision tower's work to send at once, so that streams hardly wait for it."""
+        return max(_CHUNK_S, _CHUNK_DECODE_STEPS * self._predict(1)) / median_high(self._encoder_rates)
+
+    def record_encode(self, flops: int, seconds: float) -> None:
+        # A small tile's time is mostly overhead, and says nothing of a large one's.
+        if seconds > _CHUNK_S / 4 or flops > self.encoder_slice_flops / 4:
+            self._encoder_rates.append(max(seconds, 1e-6) / flops)
+
+    def for_encode(self, command: EncodeTile, flops: int, now: float, timeout_scale: int) -> float:
+        """As `for_command`. Cutting patches, and merging them, may each take as long as a block."""
+        base_s = max(self._hang_timeout_s, 2 * _MARGIN * flops * max(self._encoder_rates))
+        base_s += len(command.tile.pixels) / _SENT_BYTES_PER_S if command.tile else 0
+        return self._stretched(base_s, now, timeout_scale)
+
     def for_command(self, command: Command, now: float, timeout_scale: int = 1) -> float:
         """Seconds without progress after which this command counts as hung."""
         base_s = self._hang_timeout_s
@@ -78,5 +103,8 @@ class StepTimeout:
             base_s = max(base_s, _MARGIN * self._stall_fraction * self.predict_s(command))
         elif isinstance(command, LoadAdapter):
             size = sum(len(module.a.data) + len(module.b.data) for module in command.modules)
-            base_s += size / _ADAPTER_BYTES_PER_S
+            base_s += size / _SENT_BYTES_PER_S
+        return self._stretched(base_s, now, timeout_scale)
+
+    def _stretched(self, base_s: float, now: float, timeout_scale: int) -> float:
         return min(timeout_scale * max(base_s, 2 * self._recent_stall_s(now)), _MAX_TIMEOUT_SCALE * base_s)

@@ -8,6 +8,7 @@ from msgspec import UNSET, UnsetType
 from bulkhead.files import path_text
 from bulkhead.ipc.messages import LoadAdapter, Probe, Step
 from bulkhead.ipc.progress_board import OPERATIONS
+from bulkhead.ipc.vision import EncodeTile
 from bulkhead.supervisor.health.faults import Cause, Fault, RankSnapshot, find_culprit
 from bulkhead.supervisor.hosts.base import RankDump
 from bulkhead.supervisor.incidents.reports import (
@@ -30,6 +31,8 @@ def _lost_work(group: WorkerGroup) -> Work | None:
         return Work(kind="probe", number=group.pending[0].number) if group.pending else None
     if isinstance(step := pending.command, Step):
         return Work(kind="step", number=pending.number, tokens=len(step.tokens), sequences=len(step.rows))
+    if isinstance(pending.command, EncodeTile):
+        return Work(kind="encoding an image", number=pending.number)
     kind = "loading an adapter" if isinstance(pending.command, LoadAdapter) else "starting"
     return Work(kind=kind, number=pending.number)
 

@@ -98,7 +98,7 @@ def test_bad_messages_are_refused_with_their_cause(render, tmp_path):
         ((["hello"],), r"messages\[0\] must be"),
         (([{"content": "a"}],), r"messages\[0\]\.role"),
         (([*HELLO, {"role": "user"}],), r"messages\[1\]\.content"),
-        (([{"role": "user", "content": [{"type": "image_url"}]}],), "only text"),
+        (([{"role": "user", "content": [{"type": "input_audio"}]}],), "only text"),
         (([{"role": "user", "content": "\udc80"}],), "surrogate"),
         (([{"role": "user", "content": "a", "name": object()}],), "not JSON"),
         (([{"role": "robot", "content": "a"}],), "refuses these messages: No robots"),

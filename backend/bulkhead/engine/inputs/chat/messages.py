@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from bulkhead import limits
+from bulkhead.engine.inputs.chat.image_parts import IMAGE_MARK
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.prompts import Chat
 from bulkhead.tool_calls import read_arguments
@@ -55,10 +56,15 @@ def _message(key: str, raw: object) -> dict[str, Any]:
     if message["role"] in ("assistant", "tool") or "tool_calls" in message:
         message.setdefault("content", "")
     content = message.get("content")
-    if isinstance(content, list):
+    if isinstance(content, list) and IMAGE_MARK in content:
+        message["content"] = [
+            part if part == IMAGE_MARK else {"type": "text", "text": _text(f"{key}.content", part)}
+            for part in content
+        ]
+    elif isinstance(content, list):
         message["content"] = "\n".join(_text(f"{key}.content", part) for part in content)
     elif not isinstance(content, str):
-        raise wrong(f"{key}.content", "a string or a list of text parts", content)
+        raise wrong(f"{key}.content", "a string or a list of parts", content)
     if "tool_calls" in message:
         if not isinstance(message["tool_calls"], list):
             raise wrong(f"{key}.tool_calls", "a list", message["tool_calls"])
@@ -68,7 +74,7 @@ def _message(key: str, raw: object) -> dict[str, Any]:
 
 def _text(key: str, part: object) -> str:
     if isinstance(part, dict) and part.get("type", "text") != "text":
-        raise Unsupported(f"{key} has a part of type {show(part['type'])}; only text is served")
+        raise Unsupported(f"{key} has a part of type {show(part['type'])}; only text and images are served")
     text = part.get("text") if isinstance(part, dict) else part
     if not isinstance(text, str):
         raise wrong(f"the text of each part of {key}", "a string", text)

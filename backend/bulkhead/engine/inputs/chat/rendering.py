@@ -12,6 +12,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from bulkhead.errors import InvalidArgument
 from bulkhead.limits import MAX_PROMPT_BYTES
 
+_PROBE = "bulkhead_probe"
+
 
 class _Generation(Extension):
     """`{% generation %}` marks the assistant's words for training, and changes no text."""
@@ -25,12 +27,29 @@ class _Generation(Extension):
 
 def render(template: str, chat: str, named_tokens: dict[str, str]) -> str:
     variables = named_tokens | json.loads(chat) | {"documents": None, "add_generation_prompt": True}
+    if _wants_parts(template):
+        for message in variables["messages"]:
+            if isinstance(message["content"], str):
+                message["content"] = [{"type": "text", "text": message["content"]}]
     text = bytearray()
     for part in _compile(template).generate(variables):
         text += part.encode()
         if len(text) > MAX_PROMPT_BYTES:
             raise InvalidArgument(f"gives more than {MAX_PROMPT_BYTES:,} bytes; shorten the chat")
     return text.decode()
+
+
+@lru_cache(maxsize=4)
+def _wants_parts(template: str) -> bool:
+    """Some templates of models that see images loop over a content, and drop one that is a string."""
+
+    def shows(content: object) -> bool:
+        try:
+            return _PROBE in _compile(template).render(messages=[{"role": "user", "content": content}])
+        except (jinja2.TemplateError, InvalidArgument, TypeError):
+            return False
+
+    return "image" in template and not shows(_PROBE) and shows([{"type": "text", "text": _PROBE}])
 
 
 @lru_cache(maxsize=4)

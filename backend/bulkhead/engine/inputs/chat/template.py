@@ -94,7 +94,11 @@ def _read_templates(files: TokenizerFiles) -> dict[str, str]:
     if found := {name: read_text(path) for name, path in paths.items() if os.path.exists(path)}:
         return found
     listed = files.config.get("chat_template")
-    listed = listed or read_object(files.folder / "chat_template.json", optional=True).get("chat_template")
+    # A model that sees images may have a template for text here, and its processor's in the other file.
+    if not listed or (
+        os.path.exists(files.folder / "preprocessor_config.json") and "image" not in str(listed)
+    ):
+        listed = read_object(files.folder / "chat_template.json", optional=True).get("chat_template", listed)
     if isinstance(listed, list):
         listed = {
             str(entry.get("name")): entry.get("template") for entry in listed if isinstance(entry, dict)
