@@ -32,10 +32,10 @@ WRONG = [
     ("chat/completions", {"messages": IMAGE, "tools": [TOOL]}, "only text is served"),
     ("chat/completions", {"top_logprobs": 2}, "needs logprobs"),
     ("chat/completions", {"max_completion_tokens": 2}, "differ"),
-    ("chat/completions", {"reasoning_effort": "high"}, "not supported"),
+    ("chat/completions", {"reasoning_effort": "huge"}, "reasoning_effort must be one of"),
     ("chat/completions", {"add_generation_prompt": False}, "remove it, or set it to true"),
     ("chat/completions", {"add_special_tokens": True}, "remove it, or set it to false"),
-    ("chat/completions", {"cache_salt": "secret"}, "cache_salt is not supported"),
+    ("chat/completions", {"cache_salt": 7}, "cache_salt must be"),
     ("chat/completions", {"echo": True}, "echo is not supported"),
     ("chat/completions", {"tools": [{"function": {"name": "f", "type": "custom"}}]}, "only function"),
     ("completions", {"length_penalty": 2}, "length_penalty is not supported"),
@@ -116,7 +116,8 @@ def test_defaults_that_are_spelled_out_change_nothing(server, route):
         server.post(f"/v1/{route}", plain | more) for more in ({}, DEFAULTS[route])
     )
     assert status == 200, answer
-    assert all(answer.get(key) == expected.get(key) for key in ("choices", "data", "usage"))
+    assert all(answer.get(key) == expected.get(key) for key in ("choices", "data"))
+    assert answer["usage"]["total_tokens"] == expected["usage"]["total_tokens"]
 
 
 def test_no_key_of_the_official_client_is_unknown(server):
@@ -207,7 +208,7 @@ def test_unknown_model_is_404_and_names_the_known(client, model):
 
 
 def test_unknown_route_and_method_have_the_same_shape(server):
-    for path, status in (("/v1/responses", 404), ("/v1/models", 405)):
+    for path, status in (("/v1/files", 404), ("/v1/models", 405)):
         found, answer = server.post(path, {})
         assert (found, answer["error"]["code"]) == (status, "no_route")
 

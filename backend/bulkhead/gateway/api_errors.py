@@ -32,13 +32,16 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.code, self.message, self.param = status, code, message, param
 
-    def body(self) -> bytes:
+    def details(self) -> dict[str, str | None]:
         kind = "server" if self.status >= 500 else "rate_limit" if self.status == 429 else "invalid_request"
-        error = {"message": self.message, "type": f"{kind}_error", "param": self.param, "code": self.code}
-        return json.dumps({"error": error}).encode()
+        return {"message": self.message, "type": f"{kind}_error", "param": self.param, "code": self.code}
 
-    def response(self) -> Response:
-        return Response(self.body(), self.status, _HEADERS.get(self.status), "application/json")
+    def body(self) -> bytes:
+        return json.dumps({"error": self.details()}).encode()
+
+    def response(self, body: bytes | None = None) -> Response:
+        """`body` is the error in another API's shape."""
+        return Response(body or self.body(), self.status, _HEADERS.get(self.status), "application/json")
 
     def event(self) -> bytes:
         """For a stream whose status line has already been sent."""

@@ -6,17 +6,22 @@ from collections.abc import Collection
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from bulkhead.client import AsyncClient
 from bulkhead.errors import Unavailable
+from bulkhead.gateway.anthropic import route as messages
+from bulkhead.gateway.anthropic.errors import error_response
 from bulkhead.gateway.api_errors import ApiError
 from bulkhead.gateway.catalog import Catalog, ModelCard, ServedModel
 from bulkhead.gateway.fields import Body, NoOpValues, read_body
+from bulkhead.gateway.incoming import Incoming
 from bulkhead.gateway.middleware import OpenRequest
 from bulkhead.gateway.offload import offload
-from bulkhead.gateway.openai import chat, completions, embeddings
+from bulkhead.gateway.openai import chat, completions, embeddings, tokens
 from bulkhead.gateway.replies import json_response
+from bulkhead.gateway.responses import route as responses
 from bulkhead.values import show
 
 
@@ -32,14 +37,25 @@ def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
     started = int(time.time())
 
     async def read_request(
-        request: Request, keys: Collection[str], no_ops: NoOpValues
+        request: Request, keys: Collection[str], no_ops: NoOpValues, model: str | None = None
     ) -> tuple[ServedModel, Body, int]:
         open_request: OpenRequest = request.scope["open_request"]
         size = len(open_request.body)
-        body = await offload(size, lambda: read_body(bytes(open_request.body), keys, no_ops))
+        body = await offload(size, lambda: read_body(bytes(open_request.body), keys, no_ops, model))
         target = await catalog.find(body["model"])
         open_request.model = target.model
         return target, body, size
+
+    async def read_incoming(
+        request: Request, keys: Collection[str], no_ops: NoOpValues, model: str | None = None
+    ) -> Incoming:
+        target, body, size = await read_request(request, keys, no_ops, model)
+        return Incoming(client, target, await catalog.card_for_request(target.model), body, size)
+
+    async def only_model() -> str | None:
+        """vLLM's tokenizer routes need no `model`."""
+        names = await catalog.names()
+        return names[0] if len(names) == 1 else None
 
     def model_object(target: ServedModel, card: ModelCard) -> Body:
         return {
@@ -54,12 +70,38 @@ def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
     @app.post("/v1/completions")
     async def post_completion(request: Request) -> Response:
         return await completions.complete(
-            client, *await read_request(request, completions.KEYS, completions.NO_OP_VALUES)
+            await read_incoming(request, completions.KEYS, completions.NO_OP_VALUES)
         )
 
     @app.post("/v1/chat/completions")
     async def post_chat(request: Request) -> Response:
-        return await chat.chat(client, catalog, *await read_request(request, chat.KEYS, chat.NO_OP_VALUES))
+        return await chat.chat(await read_incoming(request, chat.KEYS, chat.NO_OP_VALUES))
+
+    @app.post("/v1/responses")
+    async def post_response(request: Request) -> Response:
+        return await responses.respond(await read_incoming(request, responses.KEYS, responses.NO_OP_VALUES))
+
+    @app.post("/v1/messages")
+    async def post_message(request: Request) -> Response:
+        return await messages.create_message(
+            await read_incoming(request, messages.KEYS, messages.NO_OP_VALUES)
+        )
+
+    @app.post("/v1/messages/count_tokens")
+    async def post_count_tokens(request: Request) -> Response:
+        return await messages.count_tokens(await read_incoming(request, messages.KEYS, messages.NO_OP_VALUES))
+
+    @app.post("/tokenize")
+    async def post_tokenize(request: Request) -> Response:
+        return await tokens.tokenize(
+            await read_incoming(request, tokens.TOKENIZE_KEYS, {}, await only_model())
+        )
+
+    @app.post("/detokenize")
+    async def post_detokenize(request: Request) -> Response:
+        return await tokens.detokenize(
+            await read_incoming(request, tokens.DETOKENIZE_KEYS, {}, await only_model())
+        )
 
     @app.post("/v1/embeddings")
     async def post_embeddings(request: Request) -> Response:
@@ -96,11 +138,12 @@ def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        routes = "/v1/models, /v1/completions, /v1/chat/completions, /v1/embeddings and /health"
-        asked = f"{request.method} {show(request.scope['path'])}"
-        response = ApiError(
-            error.status_code, "no_route", f"there is no {asked}; the routes are {routes}"
-        ).response()
+        path = request.scope["path"]
+        routes = ", ".join(
+            each.path for each in app.routes if isinstance(each, Route) and "{" not in each.path
+        )
+        reason = f"there is no {request.method} {show(path)}; the routes are {routes}"
+        response = error_response(path, ApiError(error.status_code, "no_route", reason))
         response.headers.update(error.headers or {})
         return response
 

@@ -19,6 +19,7 @@ from bulkhead.client import AsyncClient
 from bulkhead.client.wire import read_chunk, streaming_method, transport_error
 from bulkhead.errors import BulkheadError, Unavailable
 from bulkhead.gateway.api_errors import ApiError, is_stub_dead, is_unloaded
+from bulkhead.settings.generation import SamplingDefaults
 from bulkhead.values import show
 
 ANSWER_TIMEOUT_S = 5.0
@@ -36,6 +37,12 @@ class ModelCard(msgspec.Struct):
     tool_format: str | None = None
     reason: str = ""
     special_markers: dict[str, int] = {}
+    sampling_defaults: SamplingDefaults = msgspec.field(default_factory=SamplingDefaults)
+    outputs: frozenset[str] = frozenset()
+    """From Triton's metadata. An older server has fewer, as may a `config.pbtxt` that is not completed."""
+
+    def offered(self, *outputs: str) -> list[str]:
+        return [name for name in outputs if name in self.outputs]
 
     @property
     def is_serving(self) -> bool:
@@ -76,6 +83,7 @@ class Catalog:
         self._models = {name: _CachedQuery(partial(self._describe, name)) for name in only}
         self._discovery = None if only else _CachedQuery(self._discover_models)
         self._unresponsive_since: dict[str, float] = {}
+        self._last_described: dict[str, ModelCard] = {}
 
     async def names(self) -> list[str]:
         """Raises only if the server has never shown a model and cannot be asked."""
@@ -95,6 +103,11 @@ class Catalog:
         if not card.is_serving:
             raise Unavailable(f"the model {show(model)} is {card.state}: {card.reason}")
         return card
+
+    async def card_for_request(self, model: str) -> ModelCard:
+        """A model that is slow to describe itself may still serve. If not, the request gets the reason."""
+        await self.describe(model)
+        return self._last_described.get(model) or await self.describe_serving(model)
 
     async def find(self, name: str) -> ServedModel:
         """A model that has been seen before costs no call."""
@@ -146,6 +159,11 @@ class Catalog:
                 read_chunk(response)
             # A string tensor starts with its length.
             found = msgspec.json.decode(response.infer_response.raw_output_contents[0][4:], type=ModelCard)
+            metadata = await self._triton.ModelMetadata(
+                service_pb2.ModelMetadataRequest(name=model), timeout=ANSWER_TIMEOUT_S
+            )
+            found.outputs = frozenset(tensor.name for tensor in metadata.outputs)
+            self._last_described[model] = found
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 self._unresponsive_since[model] = unresponsive_since

@@ -7,13 +7,13 @@ from typing import Any
 from bulkhead import limits, values
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.gateway.api_errors import ApiError
-from bulkhead.gateway.catalog import ServedModel
+from bulkhead.gateway.catalog import ModelCard, ServedModel
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.tool_calls import SOURCE_KEY
 
 _SET_BY_GATEWAY = {"logprobs", "prompt_logprobs", "lora_name", "detokenize"}
-_SAMPLING = {*SamplingParams.__struct_fields__, "best_of"} - _SET_BY_GATEWAY
-GENERATION_KEYS = {*_SAMPLING, "stream", "stream_options", "response_format"}
+SAMPLING_KEYS = {*SamplingParams.__struct_fields__, "best_of"} - _SET_BY_GATEWAY
+GENERATION_KEYS = {*SAMPLING_KEYS, "stream", "stream_options", "response_format", "return_token_ids"}
 
 _IGNORED = {
     "guided_decoding_backend",
@@ -81,9 +81,16 @@ _VLLM_NO_OP_VALUES: NoOpValues = {
 
 Body = dict[str, Any]
 
+read_format_type = values.one_of("text", "json_object", "json_schema")
 
-def read_body(data: bytes, known: Collection[str], route_no_ops: NoOpValues) -> Body:
-    """The keys that are not null. `model` is always among them. `known` has the route's keys."""
+
+def read_body(
+    data: bytes, known: Collection[str], route_no_ops: NoOpValues, model: str | None = None
+) -> Body:
+    """The keys that are not null. `model` is always among them. `known` has the route's keys.
+
+    `model` is for a body that names none.
+    """
     raw = limits.parse_json(data, "the body")
     if not isinstance(raw, dict):
         raise values.wrong("the body", "a JSON object", raw)
@@ -103,14 +110,32 @@ def read_body(data: bytes, known: Collection[str], route_no_ops: NoOpValues) -> 
         else:
             reason = values.unknown("parameter", key, ["model", *known]).reason
             raise ApiError(400, "unknown_parameter", reason, key[:60])
-    values.text(2 * limits.MAX_NAME_CHARS)("model", body.get("model"))
+    values.text(2 * limits.MAX_NAME_CHARS)("model", body.setdefault("model", model))
     return body
 
 
-def read_object(key: str, value: object, *known: str) -> Body:
+def as_object(key: str, value: object) -> Body:
+    """Its keys that are not null, whichever they are."""
     if not isinstance(value, dict):
         raise values.wrong(key, "an object", value)
-    found = {name: item for name, item in value.items() if item is not None}
+    return {name: item for name, item in value.items() if item is not None}
+
+
+def read_objects(key: str, value: object, wanted: str = "a list") -> list[tuple[str, Body]]:
+    """The objects of a list, each with its name for errors."""
+    if not isinstance(value, list):
+        raise values.wrong(key, wanted, value)
+    return [(name := f"{key}[{at}]", as_object(name, each)) for at, each in enumerate(value)]
+
+
+def read_text(key: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise values.wrong(key, "a string", value)
+    return value
+
+
+def read_object(key: str, value: object, *known: str) -> Body:
+    found = as_object(key, value)
     for name in found.keys() - known:
         raise values.unknown(f"key of {key}", name, known)
     return found
@@ -140,7 +165,7 @@ def read_prompts(key: str, value: object, limit: int) -> list[str | list[int]]:
 
 def read_sampling(body: Body, target: ServedModel) -> Body:
     """The model checks these values itself, under the same names."""
-    sampling = {key: value for key, value in body.items() if key in _SAMPLING}
+    sampling = {key: value for key, value in body.items() if key in SAMPLING_KEYS}
     if sampling.get("stop") == "":
         del sampling["stop"]
     # OpenAI accepts both: top_p 0 means only the likeliest token, and best_of 1 is its default.
@@ -153,18 +178,34 @@ def read_sampling(body: Body, target: ServedModel) -> Body:
     return sampling
 
 
+def with_defaults(sampling: Body, card: ModelCard, max_tokens: int | None) -> Body:
+    """`max_tokens` is the route's default, where None is as many as fit."""
+    defaults = card.sampling_defaults
+    found = defaults.values | {"max_tokens": max_tokens} | sampling
+    if limit := defaults.max_tokens_limit:
+        asked = limit if found["max_tokens"] is None else found["max_tokens"]
+        found["max_tokens"] = min(values.integer(1, values.INT64_MAX)("max_tokens", asked), limit)
+    return found
+
+
 def read_answer_schema(body: Body) -> Body | None:
     """The JSON schema that `response_format` asks for."""
     given = read_object(
         "response_format", body.get("response_format", {"type": "text"}), "type", "json_schema"
     )
-    kind = values.one_of("text", "json_object", "json_schema")("response_format.type", given.get("type"))
-    if kind != "json_schema":
-        if "json_schema" in given:
-            raise InvalidArgument(f"response_format has a json_schema, so its type cannot be {kind}")
-        return None if kind == "text" else label_schema({"type": "object"}, "the answer", strict=True)
+    kind = read_format_type("response_format.type", given.get("type"))
     key = "response_format.json_schema"
-    given = read_object(key, given.get("json_schema"), "name", "description", "schema", "strict")
+    if kind == "json_schema":
+        given = read_object(key, given.get("json_schema"), "name", "description", "schema", "strict")
+    elif "json_schema" in given:
+        raise InvalidArgument(f"response_format has a json_schema, so its type cannot be {kind}")
+    return schema_for(kind, key, given)
+
+
+def schema_for(kind: str, key: str, given: Body) -> Body | None:
+    """`given` is the object at `key`, with a `json_schema` format's `schema` and `strict`."""
+    if kind != "json_schema":
+        return None if kind == "text" else label_schema({"type": "object"}, "the answer", strict=True)
     if not isinstance(schema := given.get("schema"), dict):
         raise values.wrong(f"{key}.schema", "an object", schema)
     return label_schema(schema, "the answer", flag(given, "strict"))

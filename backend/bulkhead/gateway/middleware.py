@@ -4,10 +4,12 @@ import asyncio
 import contextlib
 import hmac
 import time
+from collections.abc import Callable
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bulkhead import limits
+from bulkhead.gateway.anthropic.errors import error_response
 from bulkhead.gateway.api_errors import ApiError, api_error_for
 
 MAX_BODY_BYTES = limits.MAX_JSON_BYTES
@@ -37,6 +39,8 @@ class OpenRequest:
         """The Triton model that it waits for."""
         self.deadline = asyncio.timeout(BODY_TIMEOUT_S)
         self.abort_error: ApiError | None = None
+        self.error_event: Callable[[ApiError], bytes] = ApiError.event
+        """Ends a stream that has begun."""
         self._send = send
 
     async def send(self, message: Message) -> None:
@@ -70,9 +74,11 @@ class Middleware:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_ERROR_SEND_TIMEOUT_S):
                     if not open_request.started:
-                        await api_error.response()(scope, receive, send)
+                        await error_response(scope["path"], api_error)(scope, receive, send)
                     elif not (open_request.finished or open_request.sending_large_body):
-                        await send({"type": "http.response.body", "body": api_error.event()})
+                        await send(
+                            {"type": "http.response.body", "body": open_request.error_event(api_error)}
+                        )
 
     def refuse_new_requests(self) -> None:
         """Refuse new requests, and those that have not arrived in full."""
@@ -93,9 +99,10 @@ class Middleware:
     def _check_request(self, scope: Scope) -> None:
         headers = dict(scope["headers"])
         if self._key and scope["path"].split("/")[1:2] != ["health"]:
-            scheme, _, key = headers.get(b"authorization", b"").partition(b" ")
-            if not (hmac.compare_digest(key.strip(), self._key) and scheme.lower() == b"bearer"):
-                advice = "send the header Authorization: Bearer KEY"
+            scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+            keys = [bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b"")]
+            if not any(hmac.compare_digest(key.strip(), self._key) for key in keys):
+                advice = "send the header Authorization: Bearer KEY, or x-api-key: KEY"
                 raise ApiError(401, "invalid_api_key", f"the API key is missing or wrong; {advice}")
         if self._closing:
             raise _shutdown_error()

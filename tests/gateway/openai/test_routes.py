@@ -68,7 +68,11 @@ def test_chat_is_that_of_transformers_streamed_or_not(client, tokenizer, continu
     assert "".join(delta.content or "" for delta in deltas) == whole.choices[0].message.content
     assert deltas[0].content and [delta.role for delta in deltas] == ["assistant"] + [None] * len(deltas[1:])
     assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * len(chunks[1:]) + ["length"]
-    assert (last.choices, last.usage, last.object) == ([], whole.usage, "chat.completion.chunk")
+    assert (last.choices, counts(last.usage), last.object) == (
+        [],
+        counts(whole.usage),
+        "chat.completion.chunk",
+    )
     assert {(chunk.id, chunk.usage) for chunk in chunks} == {(last.id, None)}
 
 

@@ -1,101 +1,70 @@
 """`/v1/chat/completions`."""
 
+from msgspec import Raw
+from msgspec.json import encode
 from starlette.responses import Response
 
 from bulkhead import limits, values
-from bulkhead.client import AsyncClient, Chunk, Request, Sample
-from bulkhead.errors import InvalidArgument
+from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.gateway import fields
-from bulkhead.gateway.catalog import Catalog, ModelCard, ServedModel
+from bulkhead.gateway.api_errors import ApiError
+from bulkhead.gateway.chat import pipeline
+from bulkhead.gateway.chat.events import Delta, Started
+from bulkhead.gateway.chat.request import ChatRequest, read_budget, read_effort, read_turns
 from bulkhead.gateway.fields import Body
-from bulkhead.gateway.offload import encode_request, offload
+from bulkhead.gateway.incoming import Incoming
+from bulkhead.gateway.offload import offload
 from bulkhead.gateway.openai import logprobs
-from bulkhead.gateway.replies import GenerationJob, reply
-from bulkhead.gateway.tools import grammar, tool_prompt
-from bulkhead.gateway.tools.definitions import read_tools
-from bulkhead.gateway.tools.formats import select_format
-from bulkhead.gateway.tools.parser import ToolCallParser
-from bulkhead.prompts import Chat
+from bulkhead.gateway.openai.envelope import Envelope
+from bulkhead.gateway.replies import Usage
+from bulkhead.gateway.tools.pieces import CallStart, Piece, Reasoning, Text
+from bulkhead.gateway.tools.plan import ReasoningRequest
 
-KEYS = {*fields.GENERATION_KEYS, "messages", "max_completion_tokens", "logprobs", "top_logprobs"}
-KEYS |= {"tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"}
+PROMPT_KEYS = {"messages", "tools", "tool_choice", "chat_template_kwargs", "reasoning_effort"}
+PROMPT_KEYS |= {"continue_final_message", "add_generation_prompt"}
+KEYS = {*fields.GENERATION_KEYS, *PROMPT_KEYS, "max_completion_tokens", "logprobs", "top_logprobs"}
+KEYS |= {"parallel_tool_calls", "include_reasoning", "thinking_token_budget"}
 NO_OP_VALUES: fields.NoOpValues = {"add_special_tokens": (False,)}
 
 _role = values.one_of("system", "user", "assistant", "tool", developer="system", ipython="tool")
 
 
-async def chat(client: AsyncClient, catalog: Catalog, target: ServedModel, body: Body, size: int) -> Response:
-    """`size` is that of the body, in bytes."""
-    messages = await offload(size, _read_messages, body.get("messages"))
-    model = None
-    if body.get("tools") or any(message["role"] == "tool" or "tool_calls" in message for message in messages):
-        model = await catalog.describe_serving(target.model)
-    return await reply(client, await offload(size, _build_job, target, body, messages, model), body)
+async def chat(incoming: Incoming) -> Response:
+    request = await offload(incoming.size, read_request, incoming)
+    return await pipeline.answer(incoming, request, _ChatCompletion(incoming, request))
 
 
-def _build_job(
-    target: ServedModel, body: Body, messages: list[Body], model: ModelCard | None
-) -> GenerationJob:
-    """`model` is None if the chat has nothing to do with tools."""
-    sampling = fields.read_sampling(body, target)
-    sampling["max_tokens"] = _read_max_tokens(body)
-    top = _read_top_logprobs(body)
-    if top is not None:
+def read_request(incoming: Incoming) -> ChatRequest:
+    body = incoming.body
+    messages = _read_messages(body.get("messages"))
+    sampling = fields.read_sampling(body, incoming.target)
+    if (max_tokens := _read_max_tokens(body)) is not None:
+        sampling["max_tokens"] = max_tokens
+    outputs = ["token_ids", "input_token_ids"] if fields.flag(body, "return_token_ids") else []
+    if (top := _read_top_logprobs(body)) is not None:
         sampling["logprobs"] = top
-    schema, definitions = fields.read_answer_schema(body), read_tools(body)
-
-    tools, tool_format, source = body.get("tools") or None, None, None
-    if model:
-        if model.tool_format is None:
-            messages, tools = tool_prompt.as_plain_messages(messages, tools if definitions else None), None
-        if definitions:
-            tool_format = select_format(model.tool_format, definitions.required)
-            if rules := grammar.tool_call_grammar(definitions, tool_format, schema, model.special_markers):
-                keys = "tools" if schema is None else "tools with response_format"
-                source = fields.constrain(sampling, {"grammar": rules}, keys)
-            if tool_format.tagged and model.special_markers.keys() & {tool_format.opener, tool_format.closer}:
-                sampling["skip_special_tokens"] = False
-    if tool_format is None and schema is not None:
-        source = fields.constrain(sampling, {"json": schema}, "response_format")
-    has_stops = bool(sampling.get("stop") or sampling.get("stop_token_ids"))
-
-    async def choices(_: int, first: Chunk) -> list[_ChatChoice]:
-        return [
-            _ChatChoice(
-                index,
-                top,
-                ToolCallParser(tool_format, definitions.functions) if definitions and tool_format else None,
-                has_stops,
-            )
-            for index in range(len(first.samples))
-        ]
-
-    stream = fields.flag(body, "stream")
-    chat = Chat(messages, tools, _read_template_kwargs(body))
-    wants_logprobs = top is not None
-    request = Request(
-        chat,
-        sampling,
-        stream,
-        ["logprobs"] if wants_logprobs else [],
-        target.model,
-        logprob_bytes=wants_logprobs,
+        outputs.append("logprobs")
+    effort = read_effort("reasoning_effort", body["reasoning_effort"]) if "reasoning_effort" in body else None
+    return ChatRequest(
+        messages=messages,
+        sampling=sampling,
+        tool_fields=body,
+        answer_schema=fields.read_answer_schema(body),
+        reasoning=ReasoningRequest(
+            effort, budget=read_budget(body), separate=fields.flag(body, "include_reasoning")
+        ),
+        template_kwargs=body.get("chat_template_kwargs"),
+        continue_final_message=_read_continuation(body),
+        stream=fields.flag(body, "stream"),
+        outputs=outputs,
     )
-    kind = "chat.completion.chunk" if stream else "chat.completion"
-    return GenerationJob(target.id, "chatcmpl", kind, [encode_request(request)], choices, source)
 
 
 def _read_messages(value: object) -> list[Body]:
     """The model checks their contents."""
-    if not isinstance(value, list) or not value:
-        raise values.wrong("messages", 'a list such as [{"role": "user", "content": "Hello"}]', value)
-    if len(value) > limits.MAX_MESSAGES:
-        raise InvalidArgument(f"there are {len(value):,} messages; the limit is {limits.MAX_MESSAGES:,}")
     messages = []
-    for at, raw in enumerate(value):
-        if not isinstance(raw, dict):
-            raise values.wrong(f"messages[{at}]", "an object with a role and a content", raw)
-        message = raw | {"role": _role(f"messages[{at}].role", raw.get("role"))}
+    for key, raw in read_turns("messages", value):
+        message = raw | {"role": _role(f"{key}.role", raw.get("role"))}
         # Templates treat the key's presence as a call, even if it is empty.
         if not message.get("tool_calls"):
             message.pop("tool_calls", None)
@@ -103,12 +72,15 @@ def _read_messages(value: object) -> list[Body]:
     return messages
 
 
-def _read_template_kwargs(body: Body) -> Body | None:
-    variables = body.get("chat_template_kwargs")
-    if not isinstance(variables, dict | None):
-        raise values.wrong("chat_template_kwargs", "an object", variables)
-    # Only "none" is supported. As in vLLM, it turns thinking off in models that think by default.
-    return {"enable_thinking": False} | (variables or {}) if "reasoning_effort" in body else variables
+def _read_continuation(body: Body) -> bool:
+    continues = fields.flag(body, "continue_final_message")
+    if fields.flag(body, "add_generation_prompt", not continues) != continues:
+        return continues
+    if continues:
+        raise InvalidArgument("continue_final_message and add_generation_prompt cannot both be true")
+    raise Unsupported(
+        "add_generation_prompt is false only with continue_final_message; remove it, or set it to true"
+    )
 
 
 def _read_max_tokens(body: Body) -> int | None:
@@ -128,46 +100,82 @@ def _read_top_logprobs(body: Body) -> int | None:
     return None
 
 
-class _ChatChoice:
-    def __init__(self, index: int, top: int | None, parser: ToolCallParser | None, has_stops: bool) -> None:
-        """`has_stops`: the request has stop strings or tokens, which may end the text anywhere."""
-        self._index, self._top, self._parser, self._has_stops = index, top, parser, has_stops
-        self._role_sent = False
+class _ChatCompletion:
+    def __init__(self, incoming: Incoming, request: ChatRequest) -> None:
+        kind = "chat.completion.chunk" if request.stream else "chat.completion"
+        self._envelope = Envelope("chatcmpl", kind, incoming.target.id, incoming.body)
+        self._stream, self._top = request.stream, request.sampling.get("logprobs")
+        self._shows_ids = "token_ids" in request.outputs
+        self._shows_reasoning = fields.flag(incoming.body, "include_reasoning", True)
+        self._usage = Usage()
+        self._prompt: Body = {}
+        """What only the first event has."""
+        self._roles_sent: set[int] = set()
+        self._choices: list[Raw] = []
 
-    def full(self, sample: Sample) -> Body:
-        message: Body = {"role": "assistant", "content": sample.text, "refusal": None}
-        if self._parser:
-            content, calls = self._parser.read(sample.text, True, self._may_be_truncated(sample))
-            message["content"] = content
-            if calls:
-                calls = [{key: call[key] for key in ("id", "type", "function")} for call in calls]
-                message |= {"content": content or None, "tool_calls": calls}
-        return self._choice("message", message, sample)
+    def start(self, started: Started) -> bytes:
+        self._usage = started.usage
+        if self._shows_ids:
+            self._prompt = {"prompt_token_ids": started.prompt_token_ids}
+        return b""
 
-    def delta(self, sample: Sample) -> Body | None:
-        content, delta = sample.text, dict[str, object]()
-        if self._parser:
-            content, calls = self._parser.read(
-                content, bool(sample.finish_reason), self._may_be_truncated(sample)
-            )
-            if calls:
-                delta["tool_calls"] = calls
-        if content:
-            delta["content"] = content
-        elif not (delta or sample.logprobs or sample.finish_reason):
-            return None
+    def advance(self, delta: Delta) -> bytes:
+        said = self._fields_of(delta.pieces)
+        if not self._stream:
+            self._choices.append(Raw(self._choice(delta, "message", _message(said))))
+            return b""
+        if not (said or delta.finish_reason or delta.sample.logprobs or delta.sample.token_ids):
+            return b""
         # The role has no event of its own, which a load generator would time as the first token.
-        if not self._role_sent:
-            self._role_sent = True
-            delta = {"role": "assistant", "content": None if "tool_calls" in delta else ""} | delta
-        return self._choice("delta", delta, sample)
+        if delta.index not in self._roles_sent:
+            self._roles_sent.add(delta.index)
+            said = {"role": "assistant", "content": None if "tool_calls" in said else ""} | said
+        prompt, self._prompt = self._prompt, {}
+        return self._envelope.event(self._choice(delta, "delta", said), self._usage, prompt)
 
-    def _may_be_truncated(self, sample: Sample) -> bool:
-        return self._has_stops or sample.finish_reason == "length"
+    def end(self, usage: Usage) -> bytes:
+        return self._envelope.last_events(usage)
 
-    def _choice(self, key: str, content: Body, sample: Sample) -> Body:
-        reason = sample.finish_reason
-        if reason == "stop" and self._parser and self._parser.called:
-            reason = "tool_calls"
-        scores = None if self._top is None else logprobs.for_chat(sample.logprobs, self._top)
-        return {"index": self._index, key: content, "logprobs": scores, "finish_reason": reason}
+    def whole(self) -> Body:
+        return self._envelope.whole(self._choices, self._usage) | self._prompt
+
+    def fail(self, error: ApiError) -> bytes:
+        return error.event()
+
+    def _fields_of(self, pieces: list[Piece]) -> Body:
+        said: Body = {}
+        calls: dict[int, Body] = {}
+        for piece in pieces:
+            if isinstance(piece, Text):
+                said["content"] = said.get("content", "") + piece.text
+            elif isinstance(piece, Reasoning):
+                # vLLM's name, and DeepSeek's, which most libraries read.
+                if self._shows_reasoning:
+                    said["reasoning"] = said["reasoning_content"] = said.get("reasoning", "") + piece.text
+            elif isinstance(piece, CallStart):
+                function = {"name": piece.name, "arguments": ""}
+                calls[piece.index] = {"id": piece.id, "type": "function", "function": function}
+            else:
+                calls.setdefault(piece.index, {"function": {"arguments": ""}})
+                calls[piece.index]["function"]["arguments"] += piece.text
+        if calls:
+            said["tool_calls"] = [
+                {"index": at} | call if self._stream else call for at, call in calls.items()
+            ]
+        return said
+
+    def _choice(self, delta: Delta, key: str, content: Body) -> bytes:
+        scores = None if self._top is None else logprobs.for_chat(delta.sample.logprobs, self._top)
+        choice = {
+            "index": delta.index,
+            key: content,
+            "logprobs": scores,
+            "finish_reason": delta.finish_reason,
+        }
+        if self._shows_ids:
+            choice["token_ids"] = delta.sample.token_ids
+        return encode(choice)
+
+
+def _message(said: Body) -> Body:
+    return {"role": "assistant", "content": None if "tool_calls" in said else "", "refusal": None} | said

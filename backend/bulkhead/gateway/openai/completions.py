@@ -11,21 +11,24 @@ from bulkhead.client import AsyncClient, Chunk, Request, Sample
 from bulkhead.errors import InvalidArgument
 from bulkhead.gateway import fields
 from bulkhead.gateway.api_errors import prefix_batch_index
-from bulkhead.gateway.catalog import ServedModel
 from bulkhead.gateway.fields import Body
+from bulkhead.gateway.incoming import Incoming
 from bulkhead.gateway.offload import encode_request, offload
 from bulkhead.gateway.openai import logprobs
-from bulkhead.gateway.replies import GenerationJob, check_size, reply
+from bulkhead.gateway.openai.batches import Batch, reply
+from bulkhead.gateway.openai.envelope import Envelope
+from bulkhead.gateway.replies import check_size
 
 KEYS = {*fields.GENERATION_KEYS, "prompt", "echo", "logprobs"}
 NO_OP_VALUES: fields.NoOpValues = {"add_special_tokens": (True,)}
 MAX_PROMPTS = 256
+_DEFAULT_MAX_TOKENS = 16
 _MAX_COPIED_BYTES = 8 << 20
 _MAX_FIRST_TOKEN_CHARS = 256
 
 
-async def complete(client: AsyncClient, target: ServedModel, body: Body, size: int) -> Response:
-    """`size` is that of the body, in bytes."""
+async def complete(incoming: Incoming) -> Response:
+    client, target, body, size = incoming.client, incoming.target, incoming.body, incoming.size
     prompts = await offload(size, fields.read_prompts, "prompt", body.get("prompt"), MAX_PROMPTS)
     sampling = fields.read_sampling(body, target)
     source = None
@@ -39,17 +42,22 @@ async def complete(client: AsyncClient, target: ServedModel, body: Body, size: i
             "send fewer prompts at a time"
         )
     echo = fields.flag(body, "echo")
-    returns = []
+    returns = incoming.card.offered("num_cached_tokens")
+    if shows_ids := fields.flag(body, "return_token_ids"):
+        returns += ["token_ids", "input_token_ids"]
     if wants_logprobs := body.get("logprobs", False) is not False:
         top = values.integer(0, limits.MAX_LOGPROBS)("logprobs", body["logprobs"])
-        returns = ["logprobs", "prompt_logprobs"] if echo else ["logprobs"]
-        sampling |= dict.fromkeys(returns, top)
+        scored = ["logprobs", "prompt_logprobs"] if echo else ["logprobs"]
+        returns += scored
+        sampling |= dict.fromkeys(scored, top)
         if echo and "truncate_prompt_tokens" in sampling:
             returns.append("first_prompt_token")
     # This is how a text is scored. The model makes one token at least, which is then dropped.
     if prompt_only := echo and body.get("max_tokens") == 0:
         sampling["max_tokens"] = 1
+    sampling = fields.with_defaults(sampling, incoming.card, _DEFAULT_MAX_TOKENS)
     stream = fields.flag(body, "stream")
+    envelope = Envelope("cmpl", "text_completion", target.id, body)
     requests = [Request(prompt, sampling, stream, returns, target.model) for prompt in prompts]
     requests = await offload(size + copied, _encode_each, requests)
 
@@ -69,12 +77,16 @@ async def complete(client: AsyncClient, target: ServedModel, body: Body, size: i
         if prompt_only:
             for sample in first.samples:
                 sample.text, sample.num_tokens, sample.logprobs, sample.finish_reason = "", 0, [], "length"
+                sample.token_ids = []
         n = len(first.samples)
-        return [_CompletionChoice(number * n + index, wants_logprobs, prompt_echo) for index in range(n)]
+        return [
+            _CompletionChoice(
+                number * n + index, wants_logprobs, prompt_echo, shows_ids, first.input_token_ids
+            )
+            for index in range(n)
+        ]
 
-    return await reply(
-        client, GenerationJob(target.id, "cmpl", "text_completion", requests, choices, source), body
-    )
+    return await reply(client, Batch(envelope, requests, choices, source))
 
 
 def _encode_each(requests: list[Request]) -> list[Request]:
@@ -111,7 +123,15 @@ class _Echo:
 
 
 class _CompletionChoice:
-    def __init__(self, index: int, wants_logprobs: bool, echo: _Echo | None) -> None:
+    def __init__(
+        self,
+        index: int,
+        wants_logprobs: bool,
+        echo: _Echo | None,
+        shows_ids: bool,
+        prompt_ids: list[int] | None,
+    ) -> None:
+        self._shows_ids, self._prompt_ids = shows_ids, prompt_ids
         self._index, self._wants_logprobs, self._echo = index, wants_logprobs, echo
         self._offset = 0
 
@@ -124,10 +144,20 @@ class _CompletionChoice:
             first, self._offset = echo.first_token() if echo else (None, self._offset)
             scores = logprobs.for_completion(positions, self._offset, first)
             self._offset += sum(map(len, scores["tokens"]))
-        return {"index": self._index, "text": text, "logprobs": scores, "finish_reason": sample.finish_reason}
+        choice = {
+            "index": self._index,
+            "text": text,
+            "logprobs": scores,
+            "finish_reason": sample.finish_reason,
+        }
+        if self._shows_ids:
+            choice |= {"token_ids": sample.token_ids, "prompt_token_ids": self._prompt_ids}
+            self._prompt_ids = None
+        return choice
 
     def delta(self, sample: Sample) -> Body | None:
-        return self.full(sample) if sample.text or sample.logprobs or sample.finish_reason else None
+        has_news = sample.text or sample.logprobs or sample.finish_reason or sample.token_ids
+        return self.full(sample) if has_news else None
 
 
 class _EchoRequest(Request):
@@ -142,7 +172,7 @@ async def _prompt_text(client: AsyncClient, request: Request) -> str:
     """Only the model has the tokenizer. It has just seen these tokens, so they come from its cache."""
     if isinstance(request.prompt, str):
         return request.prompt
-    kept = ("lora_name", "truncate_prompt_tokens", "priority")
+    kept = ("lora_name", "truncate_prompt_tokens", "priority", "cache_salt")
     sampling = {key: request.sampling[key] for key in kept if key in request.sampling}
     sampling |= {"max_tokens": 1, "detokenize": False}
     return (await client.generate(_EchoRequest(request.prompt, sampling, False, (), request.model))).text
