@@ -9,6 +9,7 @@ A model is given as `windows`: for each stage, the window of each layer, with 0 
 `RECURRENT`.
 """
 
+import struct
 from collections import namedtuple
 from dataclasses import dataclass
 from itertools import islice
@@ -116,9 +117,7 @@ class SimulatedRunner:
                     output.logprobs[len(output.tokens)] = _logprobs(hidden[at], row.last_sampled)
                 output.tokens.append(row.last_sampled)
         output.scores = [list(map(_logprobs, hidden[s.first :], s.targets)) for s in step.scores]
-        output.pools = [
-            [sum(score(digest, 0) for digest in hidden[p.first :][: p.count])] for p in step.pools
-        ]
+        output.pools = [_pooled(hidden[p.first :][: p.count], p) for p in step.pools]
         return parts, output
 
     def _add_row(self, new):
@@ -150,6 +149,13 @@ class SimulatedRunner:
     def _places(self, layer, row, start, end):
         (_, tensor, table, mask), size = layer, self._block_size
         return [(tensor, table[row, at // size & mask], at % size) for at in range(start, end)]
+
+
+def _pooled(hidden, pool):
+    """The total so far, and with the last range the length that a mean would divide it by."""
+    earlier = struct.unpack("<f", pool.total)[0] if pool.total else 0
+    total = struct.pack("<f", earlier + sum(score(digest, 0) for digest in hidden))
+    return total + struct.pack("<f", pool.length) if pool.length else total
 
 
 def _logprobs(digest, token):

@@ -6,13 +6,22 @@ from typing import TYPE_CHECKING, Any
 from bulkhead.errors import BulkheadError
 from bulkhead.libraries import explaining_failure
 from bulkhead.outputs import Logprob, RequestOutput, SampleOutput
-from bulkhead.prompts import Chat
+from bulkhead.prompts import Chat, TextPair
 
 if TYPE_CHECKING:
     from bulkhead.engine.engine import Engine
     from bulkhead.sampling_params import SamplingParams
 
-__all__ = ["BulkheadError", "Chat", "Engine", "Logprob", "RequestOutput", "SampleOutput", "SamplingParams"]
+__all__ = [
+    "BulkheadError",
+    "Chat",
+    "Engine",
+    "Logprob",
+    "RequestOutput",
+    "SampleOutput",
+    "SamplingParams",
+    "TextPair",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -28,9 +28,16 @@ _METADATA = (
     "processor_config.json",
     "modules.json",
     "sentence_bert_config.json",
+    "config_sentence_transformers.json",
 )
 # Each group is enough by itself, and the first that is complete is used.
-_VOCABULARIES = (("tokenizer.json",), ("tokenizer.model",), ("vocab.json", "merges.txt"), ("tiktoken.model",))
+_VOCABULARIES = (
+    ("tokenizer.json",),
+    ("tokenizer.model",),
+    ("vocab.json", "merges.txt"),
+    ("tiktoken.model",),
+    ("vocab.txt",),
+)
 _TOKENIZER_EXTRAS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -74,7 +81,8 @@ def fetch_metadata(settings: Settings) -> Path:
         if "adapter_config.json" in source.files:
             advice = "it is a LoRA adapter: name its base model, and list the adapter in multi_lora.json"
         raise NotFound(f"{source.name} has no config.json; {advice}")
-    source.fetch([*_METADATA, *(name for name in source.files if name.endswith("_Pooling/config.json"))])
+    modules = ("_Pooling/config.json", "_Dense/config.json")
+    source.fetch([*_METADATA, *(name for name in source.files if name.endswith(modules))])
     return source.folder
 
 
@@ -90,7 +98,7 @@ def fetch_tokenizer(settings: Settings) -> Path | None:
     if settings.load_format == "dummy" and not settings.tokenizer:
         return None
     raise NotFound(
-        f"{name} has no tokenizer.json, tokenizer.model, or vocab.json with merges.txt; "
+        f"{name} has no tokenizer.json, tokenizer.model, vocab.txt, or vocab.json with merges.txt; "
         "set tokenizer to a hub id or a folder that has one"
     )
 
@@ -112,7 +120,19 @@ def missing_weights(settings: Settings) -> list[str]:
         if source.online:
             raise NotFound(f"{source.name} has no {missing[0]!r}; check load_format and revision")
         raise Unavailable(f"the cached copy of {source.name} lacks {missing[0]!r}; load it once while online")
+    names += _dense_files(source)
     return [name for name in names if not os.path.exists(source.folder / to_path(name))]
+
+
+def _dense_files(source: _Source) -> list[str]:
+    """sentence-transformers keeps the weights of each Dense module in a folder of its own."""
+    folders = [
+        name.removesuffix("config.json") for name in source.files if name.endswith("_Dense/config.json")
+    ]
+    found = (
+        [path for name in _WEIGHTS.values() if (path := folder + name) in source.files] for folder in folders
+    )
+    return [paths[0] for paths in found if paths]
 
 
 def _weight_files(source: _Source, single_file: str) -> list[str]:

@@ -47,6 +47,8 @@ class RequestOutput:
     embedding: list[float] | None = None
     first_prompt_token: str | None = None
     """Beside `prompt_logprobs`: the text of the token that they leave out."""
+    scores: list[float] | None = None
+    """From a classification head, one for each of `ModelInfo.labels`."""
     num_cached_tokens: int = field(default=0, kw_only=True)
     """Of the prompt's tokens, those that came from the prefix cache."""
     if TYPE_CHECKING:

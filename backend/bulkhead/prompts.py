@@ -26,3 +26,11 @@ class MultiModalPrompt(TypedDict, total=False):
 
 PlainPrompt = str | Sequence[int] | Chat
 Prompt = PlainPrompt | MultiModalPrompt
+
+
+@dataclass(frozen=True)
+class TextPair:
+    """Two texts that a classification head takes as one input, such as a query and a document."""
+
+    first: str
+    second: str

@@ -23,6 +23,7 @@ class Bench:
 
     device, label = torch.device("cpu"), "the test's GPU"
     replays_any_batch, recordable, argmax_head, tower, digest = False, True, None, None, 0
+    texts = None
     upload = staticmethod(torch.from_numpy)
     download = staticmethod(torch.clone)
 

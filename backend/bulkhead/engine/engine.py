@@ -12,16 +12,17 @@ import msgspec
 from bulkhead import values
 from bulkhead.engine.core.stats import ModelInfo, RequestRecord, Stats
 from bulkhead.engine.engine_thread import EngineThread
-from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.engine.outputs.collector import OutputCollector, as_prompts, collect
+from bulkhead.engine.outputs.pooling import check_params
 from bulkhead.engine.request import Listener, RequestState
 from bulkhead.errors import BulkheadError, Cancelled, InvalidArgument, Unavailable, Unsupported
 from bulkhead.files import locate, path_text
 from bulkhead.libraries import explaining_failure, find_mismatches
 from bulkhead.outputs import RequestOutput
-from bulkhead.prompts import Prompt
+from bulkhead.prompts import Prompt, TextPair
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.settings import Settings, parse_settings
+from bulkhead.tasks import PoolingParams, Ranked, Task, ranking, read_top_n, text_pairs, unsupported_task
 
 log = logging.getLogger("bulkhead")
 _DEFAULTS = SamplingParams()
@@ -108,8 +109,7 @@ class Engine:
         """
         if not isinstance(params, SamplingParams | None):
             raise values.wrong("params", "a SamplingParams", params)
-        if not self._model.generates:
-            raise Unsupported("this checkpoint has no output layer, so it can embed but not generate")
+        self._require("generate")
         return self._enqueue(self._new_request(prompt, params or _DEFAULTS, listener, request_id, stream))
 
     def submit_embedding(
@@ -121,21 +121,37 @@ class Engine:
         request_id: str | None = None,
     ) -> str:
         """As `submit`. The one output has `embedding` set."""
-        self._model.preprocessor.pooling.check(dimensions, self._model.sizes.hidden_size)
+        return self.submit_pooling(
+            prompt, PoolingParams("embed", dimensions), listener, request_id=request_id
+        )
+
+    def submit_pooling(
+        self,
+        prompt: Prompt | TextPair,
+        params: PoolingParams,
+        listener: Listener,
+        *,
+        request_id: str | None = None,
+    ) -> str:
+        """As `submit`. The one output has `embedding` set, or for a classification head `scores`."""
+        self._require(params.task)
+        check_params(self._model.preprocessor.pooling, params)
         request = self._new_request(prompt, _DEFAULTS, listener, request_id, stream=False)
-        request.embeds, request.dimensions = True, dimensions
+        request.pooling = params
         return self._enqueue(request)
 
-    def submit_tokenization(
-        self, prompt: Prompt, options: Tokenization, listener: Listener, *, request_id: str | None = None
-    ) -> str:
-        """As `submit`. The one sample has the ids of a text or a chat, or else the text of ids."""
-        request = self._new_request(prompt, _DEFAULTS, listener, request_id, stream=False)
-        request.tokenization = options
-        return self._enqueue(request)
+    def _require(self, task: Task) -> None:
+        if task not in self.info.tasks:
+            because = self._model.preprocessor.pooling.refusal if task == "embed" else None
+            raise unsupported_task(task, self.info.tasks, because)
 
     def _new_request(
-        self, prompt: Prompt, params: SamplingParams, listener: Listener, request_id: str | None, stream: bool
+        self,
+        prompt: Prompt | TextPair,
+        params: SamplingParams,
+        listener: Listener,
+        request_id: str | None,
+        stream: bool,
     ) -> RequestState:
         prompt, images, image_tokens = self._model.preprocessor.take_images(prompt)
         packed, tokens = self._model.preprocessor.pack(prompt)
@@ -197,16 +213,56 @@ class Engine:
         )
 
     def embed(
-        self, prompts: Prompts, *, dimensions: int | None = None, progress: bool = False
+        self,
+        prompts: Prompts,
+        *,
+        dimensions: int | None = None,
+        progress: bool = False,
+        truncate_prompt_tokens: int | None = None,
     ) -> list[list[float]]:
-        self._check_may_block("embed")
-        listed = as_prompts(prompts)
+        params = PoolingParams("embed", dimensions, None, truncate_prompt_tokens)
+        return [output.embedding for output in self._pool(as_prompts(prompts), params, progress)]
+
+    def classify(
+        self,
+        prompts: Prompt | TextPair | Iterable[Prompt | TextPair],
+        *,
+        use_activation: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
+        progress: bool = False,
+    ) -> list[list[float]]:
+        """For each prompt, the probability of each of `info.labels`, or without the activation the logits."""
+        params = PoolingParams("classify", None, use_activation, truncate_prompt_tokens)
+        return [output.scores for output in self._pool(as_prompts(prompts), params, progress)]
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        *,
+        use_activation: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
+        progress: bool = False,
+    ) -> list[float]:
+        """How well each document suits its query. There is one query for all, or one for each."""
+        params = PoolingParams("score", None, use_activation, truncate_prompt_tokens)
+        return [output.scores[0] for output in self._pool(text_pairs(queries, documents), params, progress)]
+
+    def rerank(
+        self, query: str, documents: Sequence[str], *, top_n: int | None = None, **options: Any
+    ) -> list[Ranked]:
+        """The documents' indices and scores, the best first. `options` are those of `score`."""
+        count = read_top_n(top_n)
+        return ranking(self.score([query], documents, **options), count)
+
+    def _pool(self, prompts: Sequence[Prompt | TextPair], params: PoolingParams, progress: bool) -> list[Any]:
+        self._check_may_block(params.task)
+        self._require(params.task)
 
         def start(index: int, listener: Listener) -> str:
-            return self.submit_embedding(listed[index], listener, dimensions=dimensions)
+            return self.submit_pooling(prompts[index], params, listener)
 
-        outputs = collect(len(listed), start, self.abort, self.settings.max_queued_requests, progress, False)
-        return [output.embedding for output in outputs]
+        return collect(len(prompts), start, self.abort, self.settings.max_queued_requests, progress, False)
 
     async def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, *, request_id: str | None = None

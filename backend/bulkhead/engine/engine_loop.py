@@ -12,6 +12,7 @@ from bulkhead.engine.core.interfaces import Proposer
 from bulkhead.engine.core.quarantine import Culprit, Quarantine
 from bulkhead.engine.core.scheduler import Scheduler
 from bulkhead.engine.core.stats_collector import StatsCollector
+from bulkhead.engine.core.whole_prompt_scheduler import WholePromptScheduler
 from bulkhead.engine.executors import Executors
 from bulkhead.engine.inputs.admission import AdmissionControl
 from bulkhead.engine.inputs.images.decoder import ImageDecoder
@@ -59,10 +60,11 @@ class EngineLoop:
         self._admitting: dict[RequestState, asyncio.Task[None]] = {}
         self._denylist = Denylist()
         self.stats = StatsCollector()
-        self.scheduler = Scheduler(model.scheduler_config)
+        config, length = model.scheduler_config, model.info.max_model_len
+        self.scheduler = WholePromptScheduler(config, length) if model.sizes.is_encoder else Scheduler(config)
         speculation = settings.speculative_config
         self.proposer: Proposer | None = None
-        if speculation:
+        if speculation and "generate" in model.info.tasks:
             self.proposer = NgramProposer(speculation, model.info.device)
         self._quarantine = Quarantine(
             self.scheduler,
@@ -133,7 +135,7 @@ class EngineLoop:
 
     def _cache_salt(self, request: RequestState) -> bytes | None:
         """Without prefix caching, a request's samples still share its prompt."""
-        if self._settings.enable_prefix_caching:
+        if self._settings.enable_prefix_caching and not self._model.sizes.is_encoder:
             salt = request.params.cache_salt
             return b"" if salt is None else blake2b(salt.encode(), digest_size=16).digest()
         return secrets.token_bytes(16) if request.params.n > 1 else None

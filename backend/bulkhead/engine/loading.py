@@ -24,7 +24,6 @@ from bulkhead.tool_calls import special_markers
 class LoadedModel:
     info: ModelInfo
     sizes: ModelSizes
-    generates: bool
     scheduler_config: SchedulerConfig
     tokenizer: Tokenizer | None
     preprocessor: InputPreprocessor
@@ -61,6 +60,7 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
     sizes, length = inspected.model, loaded.max_model_len
     images = load_image_preprocessor(settings, folder, tokenizer, inspected, loaded)
     preprocessor = InputPreprocessor(settings, folder, tokenizer, sizes.vocab_size, length, images)
+    preprocessor.pooling = pooling = loaded.pooling
     info = ModelInfo(
         device=inspected.device,
         ranks=len(supervisor.active_pids),
@@ -70,6 +70,8 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
         weight_bytes=loaded.weight_bytes,
         kv_bytes=loaded.kv_bytes,
         state_bytes=loaded.state_bytes,
+        tasks=pooling.tasks(loaded.generates, settings.asked_task),
+        labels=pooling.classifier.labels if pooling.classifier else (),
         sampling_defaults=load_defaults(
             settings.generation_config, settings.override_generation_config, folder
         ),
@@ -92,7 +94,6 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
     return LoadedModel(
         info,
         sizes,
-        loaded.generates,
         scheduler_config,
         tokenizer,
         preprocessor,

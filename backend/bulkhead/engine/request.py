@@ -5,7 +5,6 @@ from array import array
 from asyncio import TimerHandle
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from operator import add
 
 from bulkhead.answer_size import AnswerSize
 from bulkhead.engine.core.sequence import Sequence
@@ -22,6 +21,7 @@ from bulkhead.flat_logprobs import FlatLogprobs
 from bulkhead.ipc.messages import TokenLogprobs
 from bulkhead.outputs import RequestOutput, SampleOutput
 from bulkhead.sampling_params import SamplingParams
+from bulkhead.tasks import PoolingParams
 
 Listener = Callable[[RequestOutput | BulkheadError], None]
 Seed = int | tuple[int, int]
@@ -54,8 +54,8 @@ class RequestState:
     stream: bool
     queued_tokens: int
     """What it counts for in the queue's bound, until it first runs."""
-    embeds: bool = False
-    dimensions: int | None = None
+    pooling: PoolingParams | None = None
+    """None if it generates."""
     tokenization: Tokenization | None = None
     """Set if it only tokenizes."""
     images: list[PackedImage] = field(default_factory=list, kw_only=True)
@@ -69,8 +69,7 @@ class RequestState:
     prompt_logprobs: FlatLogprobs | None = None
     undelivered: AnswerSize = field(default_factory=AnswerSize)
     """Meaningful only if it does not stream."""
-    hidden_sum: list[float] = field(default_factory=list)
-    embedding: list[float] | None = None
+    pooled: list[float] | None = None
     ended: bool = False
     timer: TimerHandle | None = None
     arrived: float = field(default_factory=time.monotonic)
@@ -115,9 +114,6 @@ class RequestState:
         for position, logprobs in enumerate(scores, len(scored) + 1):
             scored.append(self.prompt_ids[position], logprobs.logprob, logprobs.rank, logprobs.top)
         self.undelivered.add_tokens(len(scores), scored.top)
-
-    def add_hidden_sum(self, total: list[float]) -> None:
-        self.hidden_sum = list(map(add, self.hidden_sum, total)) if self.hidden_sum else total
 
     def add_token(self, sample: SampleState, token: int, logprobs: TokenLogprobs | None) -> str | None:
         """The reason to finish, if the sample ends with this token."""
@@ -168,10 +164,12 @@ class RequestState:
                 new.cumulative_logprob, new.flat_logprobs = sample.cumulative_logprob, sample.logprobs
                 sample.logprobs = self._new_logprobs(self.params.logprobs)
             outputs.append(new)
-        output = RequestOutput(
-            self.id, self.prompt_ids, outputs, not self.num_unfinished, None, self.embedding
-        )
+        output = RequestOutput(self.id, self.prompt_ids, outputs, not self.num_unfinished)
         output.num_cached_tokens = self.samples[0].sequence.num_cached_tokens
+        if self.pooling and self.pooling.task == "embed":
+            output.embedding = self.pooled
+        else:
+            output.scores = self.pooled
         if self.prompt_logprobs is not None:
             output.flat_prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
             if self._tokenizer and self.params.detokenize:

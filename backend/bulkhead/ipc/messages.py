@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct, field
 
 from bulkhead.ipc.cache_groups import CacheGroup
+from bulkhead.ipc.pooling import PoolingSpec, PoolRange
 from bulkhead.ipc.vision import EncodeTile, ImageSpan, LoadedTower, VisionSpec
 from bulkhead.settings import Settings
 
@@ -92,13 +93,6 @@ class ScoreRange(Struct, array_like=True):
     top: int
 
 
-class PoolRange(Struct, array_like=True):
-    """Embeddings: sum the final hidden states of `count` of the step's tokens."""
-
-    first: int
-    count: int
-
-
 NewBlocks = tuple[int, int, list[int]]
 """An addition to a block table: `row * groups + group`, the first block's index, and each block's pages."""
 
@@ -121,6 +115,8 @@ class Step(Struct, tag=True, omit_defaults=True):
     """By row, a little-endian bit for each token that may be sampled."""
     scores: list[ScoreRange] = []
     pools: list[PoolRange] = []
+    second_texts: dict[int, int] = {}
+    """By the index of a sequence that is a pair of texts, the position from which its token type is 1."""
     state_sources: list[int] = []
     """The slot of the recurrent state that each sequence starts from. Empty gives all the zero slot."""
     state_targets: dict[int, int] = {}
@@ -169,6 +165,8 @@ class ModelSizes(Struct):
     max_model_len: int
     adapter_targets: dict[str, tuple[int, int]]
     """(outputs, inputs) of each linear layer that an adapter may change, by transformers' module name."""
+    is_encoder: bool = False
+    """Its tokens see later ones too, so a step must have a whole prompt. It keeps no cache."""
     vision: VisionSpec | None = None
     """None if the model takes no images, or the settings allow none. `Loaded.tower` has the last word."""
 
@@ -205,7 +203,7 @@ class Loaded(Struct, tag=True):
     timings: list[tuple[int, float]]
     """(tokens, seconds) of the warm-up steps."""
     generates: bool
-    """False for a base model with no output layer."""
+    """False for an encoder, a classifier, or a base model with no output layer."""
     cache_groups: list[CacheGroup]
     notes: list[str] = []
     """Lines for the log."""
@@ -215,6 +213,7 @@ class Loaded(Struct, tag=True):
     state_slots: int = 0
     """For recurrent states, besides the zero slot. 0 if the model has none."""
     state_bytes: int = 0
+    pooling: PoolingSpec = PoolingSpec()
     tower: LoadedTower | None = None
     """None if no image can be served, as when the checkpoint lacks its vision tower. A note then says so."""
 
@@ -235,7 +234,8 @@ class StepOutput(Struct, tag=True, omit_defaults=True):
     logprobs: dict[int, TokenLogprobs] = {}
     """By index in `tokens`."""
     scores: list[list[TokenLogprobs]] = []
-    pools: list[list[float]] = []
+    pools: list[bytes] = []
+    """Each of `POOLED`."""
 
 
 class Done(Struct, tag=True):

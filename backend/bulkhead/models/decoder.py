@@ -14,6 +14,7 @@ from bulkhead.models.layers.embedding import Embedding
 from bulkhead.models.layers.head import LMHead
 from bulkhead.models.layers.hidden import Hidden
 from bulkhead.models.layers.lora import LoraWeights
+from bulkhead.models.layers.pooled import Dense
 from bulkhead.models.layers.vision.features import ImageFeatures
 from bulkhead.models.layers.vision.tower import TowerWeights
 from bulkhead.models.parallel import Communicator
@@ -32,6 +33,7 @@ class DecoderWeights:
     """This stage's, by their index in the model."""
     final_layers: tuple[Layer, ...]
     head: LMHead
+    pooled_layers: tuple[Dense, ...]
     received: Buffer
     """For the hidden states that the stage before sends."""
     passed_on: tuple[Buffer, ...]
@@ -85,8 +87,8 @@ class Decoder:
 
     def __init__(self, weights: DecoderWeights, context: ForwardContext) -> None:
         self._weights, self._context = weights, context
-        self.argmax_head = weights.head.argmax_head
         self.tower = weights.tower.build(context.communicator) if weights.tower else None
+        self.argmax_head, self.texts = weights.head.argmax_head, context.texts
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         weights, context, communicator = self._weights, self._context, self._context.communicator
@@ -125,6 +127,11 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._weights.head.logits(self._context, hidden)
+
+    def after_pooling(self, pooled: Tensor) -> Tensor:
+        for layer in self._weights.pooled_layers:
+            pooled = layer.apply(self._context.kernels, pooled)
+        return pooled
 
     def load_adapter(self, slot: int, modules: list[AdapterModule]) -> None:
         if self._context.lora is None:

@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Final
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from bulkhead.errors import BulkheadError
 from bulkhead.models.decoder import DecoderWeights
 from bulkhead.models.description import Description
 from bulkhead.models.layers.attention import Attention
-from bulkhead.models.layers.base import Layer
+from bulkhead.models.layers.base import L, Layer
 from bulkhead.models.layers.context import LoadContext
 from bulkhead.models.layers.embedding import Embedding
 from bulkhead.models.layers.head import LMHead
+from bulkhead.models.layers.pooled import OUTSIDE
 from bulkhead.models.layers.vision.tower import TowerWeights
 from bulkhead.models.loader.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from bulkhead.models.loader.quantization import layouts
@@ -53,7 +55,7 @@ def _no_memory(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def _loaded(layer: Layer, context: LoadContext) -> Layer:
+def _loaded(layer: L, context: LoadContext) -> L:
     layer = deepcopy(layer)
     layer.load(context)
     return layer
@@ -108,12 +110,26 @@ class DecoderLoader:
         self._spelled = _find_spelling(description, checkpoint, self._prefix)
         has_head = self._context(_no_memory).weights.has(description.head.module)
         is_base_model = self._prefix != description.prefixes[0] and not has_head
-        self.generates = description.head.tied or not is_base_model
+        self.generates = description.generates and (description.head.tied or not is_base_model)
+        self._open_pooled_layers()
         self.kv_dtype = kernels.dtype
         if settings.kv_cache_dtype == "fp8":
             self.kv_dtype = torch.float8_e4m3fn
         elif keeps_stored_types(kernels):
             self.kv_dtype = PLAIN_DTYPES.get(settings.dtype, torch.float16)
+
+    def _open_pooled_layers(self) -> None:
+        """A model that generates is served even if the weights of its Dense modules are of no use."""
+        self.pooling, self._pooled_layers = self.description.pooling, self.description.pooled_layers
+        try:
+            for layer in self._pooled_layers:
+                if layer.folder is not None:
+                    self._checkpoint.add_folder(layer.folder)
+                    _loaded(layer, self._context(_no_memory))
+        except BulkheadError as error:
+            if not self.generates:
+                raise
+            self.pooling, self._pooled_layers = structs.replace(self.pooling, refusal=error.reason), ()
 
     def manifest(self) -> bytes:
         return self._checkpoint.manifest()
@@ -135,6 +151,7 @@ class DecoderLoader:
             blocks={index: blocks[index] for index in own},
             final_layers=tuple(_loaded(layer, last) for layer in model.final_layers),
             head=head,
+            pooled_layers=tuple(_loaded(layer, last) for layer in self._pooled_layers),
             received=here.add_buffer("residual", model.hidden_size),
             passed_on=(here.add_buffer(*inputs.buffer),) if inputs else (),
             tower=self._load_tower(allocate if shard.stage == 0 else _no_memory, shard),
@@ -145,7 +162,7 @@ class DecoderLoader:
         self._checkpoint.refuse_surplus(
             f"{model.unused}|{layouts.UNUSED}" if model.stored_scheme else model.unused
         )
-        if self.kv_dtype == torch.float8_e4m3fn:
+        if self.kv_dtype == torch.float8_e4m3fn and not model.is_encoder:
             self.notes = (*model.notes, *_fp8_cache_notes(blocks))
         return weights
 
@@ -180,6 +197,8 @@ class DecoderLoader:
         return LoadContext(weights, self._shard)
 
     def _stored_name(self, module: str) -> str:
+        if module.startswith(OUTSIDE):
+            return module.removeprefix(OUTSIDE)
         if module != self.description.head.module:
             return self._prefix + self._spelled(module)
         # The head stands beside the base model, wherever that is.

@@ -1,16 +1,19 @@
 """What a family makes of `config.json`: a model's layers, still without weights."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from bulkhead.errors import BulkheadError, InvalidArgument
 from bulkhead.ipc.messages import ModelSizes
+from bulkhead.ipc.pooling import PoolingSpec
 from bulkhead.ipc.vision import VisionSpec
 from bulkhead.models.layers.base import L, Layer
 from bulkhead.models.layers.embedding import Embedding
+from bulkhead.models.layers.encoder import EncoderAttention
 from bulkhead.models.layers.head import LMHead
 from bulkhead.models.layers.linear import Linear
 from bulkhead.models.layers.per_layer_inputs import PerLayerInputs
+from bulkhead.models.layers.pooled import Dense
 from bulkhead.models.layers.rope import Rope
 from bulkhead.models.layers.vision.tower import Tower
 from bulkhead.models.loader.quantization.schemes import Scheme
@@ -26,6 +29,8 @@ class Description:
     head: LMHead
     hidden_size: int
     max_model_len: int
+    generates: bool = True
+    """If not, `head` only gives the sizes, and is never loaded."""
     overflows_float16: bool = False
     per_layer_inputs: PerLayerInputs | None = None
     """The first stage makes them from the embedding, and each stage passes them on."""
@@ -48,8 +53,15 @@ class Description:
     stored_scheme: Scheme | None = None
     load_scheme: Scheme | None = None
     """Applied while loading, to matrices that are not stored quantized."""
+    pooling: PoolingSpec = field(default_factory=PoolingSpec)
+    pooled_layers: tuple[Dense, ...] = ()
+    """What follows the pooling: a classification head, or an embedder's Dense modules."""
     notes: tuple[str, ...] = ()
     """Lines for the log, on what in the configuration is not followed to the letter."""
+
+    @property
+    def is_encoder(self) -> bool:
+        return any(any(block.find(EncoderAttention)) for block in self.layers[:1])
 
     def find(self, kind: type[L]) -> Iterator[L]:
         """The layers of a class, at any depth."""
@@ -69,7 +81,7 @@ class Description:
         }
         head = self.head
         sizes = (head.vocab_size, head.size, len(self.layers), self.max_model_len, lora_targets)
-        return ModelSizes(*sizes, vision=self.vision_spec())
+        return ModelSizes(*sizes, is_encoder=self.is_encoder, vision=self.vision_spec())
 
     def without_tower(self, cause: BulkheadError) -> "Description":
         note = f"only text is served, since the vision tower cannot be: {cause.reason}"

@@ -12,7 +12,9 @@ from torch import Tensor
 
 from bulkhead.ipc.cache_spec import CacheSpec, StateSpec
 from bulkhead.ipc.messages import AdapterModule, ModelSizes
+from bulkhead.ipc.pooling import PoolingSpec
 from bulkhead.ipc.vision import ImageSpan, VisionSpec
+from bulkhead.models.packed_texts import PackedTexts
 from bulkhead.models.parallel import Communicator, Shard
 from bulkhead_kernels.interface import ArgmaxIndex, Kernels
 from bulkhead_kernels.operands import Allocate, Batch, KVCache, StateBatch
@@ -105,11 +107,18 @@ class Model(Protocol):
     def tower(self) -> VisionTower | None:
         """None if the model takes no images."""
 
+    @property
+    def texts(self) -> PackedTexts | None:
+        """An encoder's other inputs, which the runner writes before each pass."""
+
     def forward(self, batch: ForwardBatch) -> Tensor:
         """Each token's hidden state after this stage, in a buffer that the next call overwrites."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 [rows, vocabulary], equal on all ranks, in a buffer that the next call overwrites."""
+
+    def after_pooling(self, pooled: Tensor) -> Tensor:
+        """From float32 [texts, hidden] to float32 [texts, `PoolingSpec.size`]. It holds no collective."""
 
     def load_adapter(self, slot: int, modules: list[AdapterModule]) -> None: ...
 
@@ -147,7 +156,10 @@ class ModelLoader(Protocol):
 
     @property
     def generates(self) -> bool:
-        """False for a base model with no head, which can only embed."""
+        """False for an encoder, a classifier, or a base model with no head."""
+
+    @property
+    def pooling(self) -> PoolingSpec: ...
 
     @property
     def notes(self) -> Sequence[str]:

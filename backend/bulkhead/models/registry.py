@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from bulkhead import values
 from bulkhead.errors import BulkheadError, Unsupported
+from bulkhead.models import pooling_config
 from bulkhead.models.config import Config
 from bulkhead.models.config_files import ConfigFiles
 from bulkhead.models.decoder_loader import DecoderDefinition
@@ -19,7 +20,6 @@ from bulkhead.models.protocol import ModelDefinition, Tick
 from bulkhead.models.quantization_config import with_quantization
 from bulkhead.settings import Settings
 
-_CLASS_ENDINGS = "(ForCausalLM|LMHeadModel|ForConditionalGeneration|(Text)?Model)"
 _DTYPES = {name: name for name in ("float32", "float16", "bfloat16")} | {"float64": "float32"}
 # Keys that change any model's results, and the values with which they do not. A family may read them.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -37,6 +37,8 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 # Keys of training, of tokenizers, of generation and of bookkeeping, none of which bears on the logits.
 _IRRELEVANT = re.compile(
     r"""_.* | .*(_token_id|_pdrop|dropout|_version|_fixed) | summary_.* | id2label | label2id
+    | problem_type | finetuning_task | num_labels | sentence_transformers
+    | sbert_ce_default_activation_function | .*_dropout_prob
     | output_(attentions|hidden_states|past|router_logits) | router_(aux_loss_coef|jitter_noise)
     | initializer_range | init_std
     | use_cache | cache_implementation | pretraining_tp | layerdrop | n_ctx | task_specific_params | prefix
@@ -117,7 +119,11 @@ def _open_fallback(
             raise Unsupported(
                 "the fallback runs on one rank only; set tensor_parallel_size and pipeline_parallel_size to 1"
             )
-        return FallbackDefinition(architecture, storage, configs.folder, settings, tick)
+        definition = FallbackDefinition(architecture, storage, configs.folder, settings, tick)
+        definition.pooling = pooling_config.without_layers(
+            storage, definition.sizes.hidden_size, configs, settings
+        )
+        return definition
 
 
 def describe(configs: ConfigFiles, settings: Settings) -> Description:
@@ -143,6 +149,8 @@ def describe(configs: ConfigFiles, settings: Settings) -> Description:
             )
         tied = model.head.tied and whole.flag("tie_word_embeddings", True)
         model = replace(model, head=replace(model.head, tied=tied))
+    model = _with_pooling(model, family, whole, config, configs, settings)
+    notes += pooling_config.check_task(model, settings)
     if settings.disable_sliding_window:
         windows = [layer.window for layer in model.find(Attention) if layer.window]
         model = replace(model, max_model_len=min([model.max_model_len, *windows]))
@@ -172,13 +180,25 @@ def _with_tower(model: Description, family: Family, whole: Config, settings: Set
     return replace(model, tower=tower)
 
 
+def _with_pooling(
+    model: Description, family: Family, whole: Config, text: Config, configs: ConfigFiles, settings: Settings
+) -> Description:
+    if pooling_config.has_classifier(whole):
+        unused = rf"{model.unused}|(score|lm_head)\..*"
+        model = replace(model, generates=False, head=replace(model.head, tied=False), unused=unused)
+    if not pooling_config.wants_classifier(whole, configs, settings):
+        return pooling_config.with_embedder(model, configs, settings)
+    head = family.classifier(text, model.head.size, len(pooling_config.read_labels(whole)))
+    return pooling_config.with_classifier(model, head, whole, configs, settings)
+
+
 def _family(config: Config) -> Family:
     family = config.choice("model_type", FAMILIES)
     for name in config.several("architectures", values.text(200)):
-        if not re.fullmatch(family.stem + _CLASS_ENDINGS, name, re.IGNORECASE):
+        if not re.fullmatch(f"{family.stem}({family.endings})", name, re.IGNORECASE):
             raise Unsupported(
                 f"{config.label('architectures')} names {values.show(name)}, which is not supported; "
-                f"what works: the causal language models and base models of {', '.join(FAMILIES)}"
+                f"what works: the language models, classifiers and base models of {', '.join(FAMILIES)}"
             )
     return family
 

@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 from bulkhead.limits import DEFAULT_MAX_IMAGES
 from bulkhead.settings import generation, images, paths, readers
 from bulkhead.settings.overrides import read_overrides, read_rope_theta
+from bulkhead.settings.pooling import PoolerConfig, choice_or_auto, read_pooler_config
 from bulkhead.settings.speculation import Speculation, read_speculation
 from bulkhead.settings.vllm_keys import read_kv_cache_dtype, read_model_impl
 from bulkhead.values import INT64_MAX, Reader, boolean, integer, number, one_of
@@ -105,6 +106,37 @@ class Settings(Struct, frozen=True, kw_only=True):
     rope_theta: Annotated[float | None, Setting("RoPE's base frequency", read_rope_theta, switch=True)] = None
     seed: Annotated[
         int | None, Setting("seeds the requests that bring no seed", integer(-INT64_MAX - 1, INT64_MAX))
+    ] = None
+
+    # Tasks
+    task: Annotated[
+        Literal["auto", "generate", "embed", "classify", "score"],
+        Setting(
+            "generate, embed, classify or score, if the checkpoint should not decide",
+            choice_or_auto("generate", "embed", "classify", "score", embedding="embed"),
+            switch=True,
+        ),
+    ] = "auto"
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        Setting(
+            "generate, or pooling for any other task", choice_or_auto("generate", "pooling"), switch=True
+        ),
+    ] = "auto"
+    convert: Annotated[
+        Literal["auto", "embed", "classify"],
+        Setting(
+            "embed or classify, as for task", choice_or_auto("embed", "classify", none="auto"), switch=True
+        ),
+    ] = "auto"
+    pooler_config: Annotated[
+        PoolerConfig | None,
+        Setting(
+            "changes to the checkpoint's pooling, as JSON",
+            read_pooler_config,
+            switch=True,
+            aliases=("override_pooler_config",),
+        ),
     ] = None
 
     # Devices
@@ -258,6 +290,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     @property
     def takes_images(self) -> bool:
         return self.max_images > 0
+
+    @property
+    def asked_task(self) -> Literal["auto", "pooling", "generate", "embed", "classify", "score"]:
+        """What vLLM's three keys for it come to."""
+        return self.task if self.task != "auto" else self.convert if self.convert != "auto" else self.runner
 
     @property
     def config_changes(self) -> dict[str, Any]:

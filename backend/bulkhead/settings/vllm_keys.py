@@ -63,7 +63,6 @@ _IGNORED_BECAUSE = {
         dcp_kv_cache_interleave_size cp_kv_cache_interleave_size""",
     "the supervisor places and connects the ranks": """master_addr master_port numa_bind numa_bind_nodes
         numa_bind_cpus""",
-    "every model both generates and embeds": "task runner convert",
     "structured output always uses llguidance": "guided_decoding_backend guided_decoding_disable_fallback",
     "it belongs to vLLM's own HTTP server": """enable_auto_tool_choice tool_call_parser uvicorn_log_level
         response_role chat_template_content_format""",
@@ -109,8 +108,6 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "logprobs_mode": (("raw_logprobs",), "logprobs are always those of the model's own logits"),
     "hf_token": (("true",), "set HF_TOKEN in the server's environment"),
     "hf_config_path": ((), "use hf_overrides"),
-    "pooler_config": ((), "pooling follows the checkpoint's sentence-transformers files"),
-    "override_pooler_config": ((), "pooling follows the checkpoint's sentence-transformers files"),
     "chat_template": ((), "put it in chat_template.jinja, in the folder that tokenizer names"),
     "speculative_model": ((), 'use speculative_config with "method": "ngram"'),
     "spec_method": ((), 'use speculative_config with "method": "ngram"'),

@@ -72,14 +72,15 @@ class RankLoader:
     ) -> None:
         self._model_loader, self._sizes, self._command = model_loader, sizes, command
         self._communicator, self._memory_channel = communicator, memory_channel
-        self._step_tokens = step_tokens
         self._device, self._rendezvous = communicator.device, communicator.rendezvous
         self._settings = self._device.settings
         self._length = self._settings.max_model_len or sizes.max_model_len
+        # An encoder takes a text whole, however long it is.
+        self._step_tokens = max(step_tokens, self._length) if sizes.is_encoder else step_tokens
         self._regions: list[Region] = []
         self._held: list[int] = []
         self._check = SelfCheck(communicator, command)
-        self._sequences = min(self._settings.max_num_seqs, step_tokens)
+        self._sequences = min(self._settings.max_num_seqs, self._step_tokens)
         self._vocabulary = min(command.vocabulary or sizes.vocab_size, sizes.vocab_size)
 
     def load(self) -> tuple[ModelRunner, Loaded]:
@@ -131,7 +132,8 @@ class RankLoader:
             shared=shared,
             timings=timings,
             generates=model_loader.generates,
-            cache_groups=self._layout(length).groups,
+            pooling=model_loader.pooling,
+            cache_groups=[] if self._sizes.is_encoder else self._layout(length).groups,
             notes=[*model_loader.notes, *self._device.notes],
             manifest=b"" if self._command.attach or self._device.rank_info.rank else model_loader.manifest(),
             verdict=self._check.verdict,
@@ -161,6 +163,8 @@ class RankLoader:
 
     def _check_graphs(self, runner: ModelRunner, blocks: int, slots: int) -> bool:
         length, context = runner.max_model_len, self._check.context
+        if self._sizes.is_encoder:
+            blocks = 2 * self._step_tokens  # They take no memory, and must not limit the steps.
         steps = Steps(self._settings, self._layout(length), blocks, length, context, self._vocabulary, slots)
         return self._check.check_graphs(partial(wrong_graphs, runner, steps, self._sizes, self._step_tokens))
 
@@ -218,6 +222,8 @@ class RankLoader:
             block_bytes=(self._kv_bytes(_ALIGNMENT, length) - self._kv_bytes(0, length)) // _ALIGNMENT,
             slot_bytes=sum(spec.size for spec in self._state_specs) * torch.float32.itemsize,
         )
+        if self._sizes.is_encoder:
+            return CacheSizes(0, 0, length)
         rooms = [RankRoom(*each) for each in self._rendezvous.gather(list(room))]
         remedy = "raise gpu_memory_utilization" if device.name == "cuda" else "free some"
         sizes = size_caches(settings, rooms, length, self._blocks_for, remedy)
@@ -235,6 +241,7 @@ class RankLoader:
             self._sizes.vocab_size,
             self._vocabulary,
             memory.states,
+            pooling_mode=self._model_loader.pooling.mode,
         )
         runner.disable_graphs(*self._check.disabled_graphs)
         return runner

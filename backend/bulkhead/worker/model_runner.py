@@ -23,12 +23,14 @@ from bulkhead.ipc.messages import (
     StepOutput,
     scratch_step,
 )
+from bulkhead.ipc.pooling import PoolingMode, PoolRange
 from bulkhead.models.protocol import Model
 from bulkhead.worker.distributed.communicator import RankCommunicator
 from bulkhead.worker.graph_runner import BucketedGraphRunner, DynamicGraphRunner, GraphKind, kind_of
 from bulkhead.worker.input_batch import NO_ADAPTER, BatchShape, CpuInputBatch, CudaInputBatch, ToSample
 from bulkhead.worker.sampling.greedy import Greedy
 from bulkhead.worker.sampling.logprobs import Scorer
+from bulkhead.worker.sampling.pooler import Pooler
 from bulkhead.worker.sampling.sampler import Sampler
 from bulkhead.worker.tile_store import TileStore
 
@@ -51,6 +53,7 @@ class ModelRunner:
         vocab_size: int,
         vocabulary: int,
         states: Sequence[Tensor] = (),
+        pooling_mode: PoolingMode = "lasttoken",
     ) -> None:
         """`states` are those that the model was built on."""
         self.model, self.max_model_len, self.states = model, max_model_len, states
@@ -75,6 +78,7 @@ class ModelRunner:
         )
         self._greedy: Greedy | None = None
         self._scorer = Scorer(model, self._device, self._board)
+        self._pooler = Pooler(model, pooling_mode, self._device)
         is_dynamic = self._kernels.replays_any_batch and model.recordable
         graph_runner = DynamicGraphRunner if is_dynamic else BucketedGraphRunner
         self._graph_runner = graph_runner(model, self._inputs, communicator)
@@ -108,6 +112,7 @@ class ModelRunner:
             hidden = self.hidden_states(scratch_step(self._scratch, counts), eager=False)
             if self._samples:
                 self.model.logits(hidden[:_SCORED_ROWS])
+                self._pooler.warm_up(hidden[: self._scratch])
 
     def _graph_shapes(self, decode_sizes: list[int]) -> list[BatchShape]:
         if not self.model.recordable:
@@ -136,7 +141,7 @@ class ModelRunner:
         counts = _split(shape.tokens, min(shape.longest, self.max_model_len))
         step = scratch_step(self._scratch, counts)
         with self._scratch_adapter(adapted):
-            self._inputs.write(step, shape, ToSample.of(step))
+            self._write_inputs(step, shape, ToSample.of(step))
         return counts
 
     def warm_up_images(self, batches: list[list[int]]) -> None:
@@ -199,6 +204,7 @@ class ModelRunner:
                 [LAST_SAMPLED],
                 new_sequences=[NewSequence(row, rules, history=[0])],
                 grammar_bitmasks={row: b"\x03"},
+                pools=[PoolRange(0, 1, 1)],
             )
         )
         self.sampler.admit(NewSequence(row, Sampling(0, 0, temperature=0.0)))
@@ -221,7 +227,7 @@ class ModelRunner:
         if not self._samples:
             return partial(StepOutput, self._communicator.digest)
         scores = [self._scorer.score(hidden, score) for score in step.scores]
-        pools = [self._scorer.pool(hidden, pool) for pool in step.pools]
+        pools = self._pooler.pool(hidden, step.pools)
         tokens, logprobs = self._sample(sampled, step.grammar_bitmasks, hidden)
         collectives = self._communicator.digest
 
@@ -230,9 +236,7 @@ class ModelRunner:
             digest = zlib.crc32(array("i", chosen), collectives)
             if not self._reports:
                 return StepOutput(digest)
-            return StepOutput(
-                digest, chosen, logprobs(), [read() for read in scores], [p.tolist() for p in pools]
-            )
+            return StepOutput(digest, chosen, logprobs(), [read() for read in scores], pools())
 
         return answer
 
@@ -248,11 +252,16 @@ class ModelRunner:
     def _write(self, step: Step, sampled: ToSample) -> tuple[BatchShape, bool]:
         adapted = self._is_adapted(step)
         shape = self._graph_runner.graph_shape(step, adapted) or BatchShape.of(step)
-        self._inputs.write(step, shape, sampled)
+        self._write_inputs(step, shape, sampled)
         if step.new_blocks:
             self._board.tick()
         self.sampler.observe(step.rows, step.num_scheduled_tokens, self._inputs.columns)
         return shape, adapted
+
+    def _write_inputs(self, step: Step, shape: BatchShape, sampled: ToSample) -> None:
+        self._inputs.write(step, shape, sampled)
+        if self.model.texts:
+            self.model.texts.write(step, shape.tokens, self._device.upload)
 
     def _sample(
         self, sampled: ToSample, masks: dict[int, bytes], hidden: Tensor

@@ -27,12 +27,13 @@ from bulkhead.engine.inputs.tokenizer import Tokenizer
 from bulkhead.engine.loading import LoadedModel
 from bulkhead.engine.lora.cache import AdapterSource, LoraCache
 from bulkhead.engine.lora.peft_files import AdapterFile
-from bulkhead.engine.outputs.pooling import Pooling
 from bulkhead.engine.request import RequestState
 from bulkhead.engine.structured_output import bitmasks, constraint, grammars
 from bulkhead.errors import Cancelled
 from bulkhead.ipc.messages import LAST_SAMPLED, NOT_FINITE, AdapterModule, AdapterTensor, ModelSizes, Step
+from bulkhead.ipc.pooling import PoolingSpec
 from bulkhead.settings import Settings, parse_settings
+from bulkhead.tasks import PoolingParams
 from tests.cache_layouts import layouts_of
 from tests.simulated_runner import SimulatedRunner, digests, score
 
@@ -53,7 +54,7 @@ def open_preprocessor(folder):
     tokenizer = Tokenizer.load(folder)
     preprocessor = InputPreprocessor(Settings(model=str(folder)), folder, tokenizer, len(LETTERS), MAX_LENGTH)
     # Every position then counts toward an embedding.
-    preprocessor.pooling = Pooling("mean", normalize=False)
+    preprocessor.pooling = PoolingSpec(mode="mean", normalize=False)
     return preprocessor, tokenizer
 
 
@@ -110,9 +111,9 @@ class Client:
         if not self.output:
             return
         scores = list(map(score, self._digests(self.prompt), self.prompt[1:]))
-        if self.request.embeds:
+        if self.request.pooling:
             total = sum(score(digest, 0) for digest in self._digests(self.prompt))
-            assert self.output.embedding == [total / len(self.prompt)]
+            assert self.output.embedding == [total, len(self.prompt)]
             return
         if self.params.prompt_logprobs is not None:
             assert _chosen(self.output.prompt_logprobs[1:]) == scores
@@ -303,7 +304,7 @@ class Simulation:
         self.adapters = {name: _add_adapter(adapters, name) for name in ADAPTERS[1:]}
         info = ModelInfo("cpu", stages, len(LETTERS), blocks * BLOCK, blocks * BLOCK, 0, 0)
         sizes = ModelSizes(len(LETTERS), 1, 1, blocks * BLOCK, {})
-        model = LoadedModel(info, sizes, True, self.config, tokenizer, preprocessor, adapters)
+        model = LoadedModel(info, sizes, self.config, tokenizer, preprocessor, adapters)
         self._preprocessor, self.threads, self.admission = preprocessor, threads, AdmissionControl(settings)
         self.supervisor = FakeSupervisor(self.config, windows, chunk, step_s)
 
@@ -319,7 +320,16 @@ class Simulation:
         params = SamplingParams(**{"max_tokens": max_tokens, "temperature": 0, **rules})
         client, number = Client(self._windows, prompt, params, self.finished.append), len(self.clients)
         packed, size = self._preprocessor.pack(prompt)
-        request = RequestState(str(number), number, packed, params, client.listen, stream, size, embeds)
+        request = RequestState(
+            str(number),
+            number,
+            packed,
+            params,
+            client.listen,
+            stream,
+            size,
+            PoolingParams() if embeds else None,
+        )
         adapter = self.adapters.get(params.lora_name)
         self.admission.enter(
             request, lambda: self.threads.call_soon(self.engine.add_request, request, adapter)

@@ -262,7 +262,7 @@ class Run:
             self.seen["convictions"] += 1
         else:
             features = {
-                "embeddings": client.request.embeds,
+                "embeddings": bool(client.request.pooling),
                 "samples": params.n > 1,
                 "adapters": params.lora_name,
                 "grammars": params.structured_outputs,

@@ -70,9 +70,9 @@ def test_max_tokens_is_clipped_to_what_the_length_leaves(model, length, asked, g
 
 
 def test_an_embedding_may_use_the_whole_length(model):
-    assert len(model[0].prepare_embedding(pack([1] * 64))) == 64
+    assert len(model[0].prepare_pooled(pack([1] * 64)).prompt_ids) == 64
     with pytest.raises(InvalidArgument, match="65 tokens"):
-        model[0].prepare_embedding(pack([1] * 65))
+        model[0].prepare_pooled(pack([1] * 65))
 
 
 @pytest.mark.parametrize(

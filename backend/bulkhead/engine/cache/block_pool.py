@@ -60,7 +60,9 @@ class BlockPool:
     @property
     def num_free(self) -> int:
         """How many more blocks of every group there is room for."""
-        return min(sum(map(mul, self._num_unused, pages)) // sum(pages) for pages in self._pages_by_pool)
+        return min(
+            sum(map(mul, self._num_unused, pages)) // sum(pages) for pages in self._pages_by_pool or [(1,)]
+        )
 
     def has_room(self, counts: list[int]) -> bool:
         """Whether each group can put so many more blocks to use."""

@@ -118,7 +118,7 @@ class KVCacheManager:
             size,
             hit.tables,
             num_full,
-            min(ends) * size,
+            min(ends) * size if ends else num_tokens,
             num_shared_blocks=hit.num_shared_blocks,
             fork_at=fork_position // size,
         )

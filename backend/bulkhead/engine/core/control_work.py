@@ -15,6 +15,8 @@ CONTROL = -1
 """The request number of its sequences."""
 _STEPS = 16
 """More than lost work has to take, so that a host that fails at random seldom passes in its place."""
+_ENCODER_TURNS = 4
+"""Fewer, since each of an encoder's steps is as costly as the lost one."""
 _DISTINCT_TOKENS = 4
 
 
@@ -29,6 +31,32 @@ class LostWork:
     redone: bool = False
 
 
+def _other_tokens(lost_tokens: set[int], vocabulary: int, rng: random.Random) -> list[int]:
+    candidates = rng.sample(range(vocabulary), min(vocabulary, 256))
+    return [token for token in candidates if token not in lost_tokens][:_DISTINCT_TOKENS] or [0]
+
+
+def control_texts(lost: list[LostWork], vocabulary: int, rng: random.Random) -> list[Sequence]:
+    """For an encoder: the lost steps with other tokens, several times over."""
+    tokens = _other_tokens(set().union(*(work.sequence.tokens[:] for work in lost)), vocabulary, rng)
+    stride = 1 + max(work.entries[0].step for work in lost)
+    return [
+        Sequence(
+            CONTROL,
+            turn * len(lost) + index,
+            list(islice(cycle(tokens), work.end)),
+            work.end + 1,
+            Sampling(0, work.end, temperature=0.0),
+            cache_salt=None,
+            generates=False,
+            diagnostic=True,
+            lost_entries={0: LostEntry(turn * stride + work.entries[0].step, work.end, [])},
+        )
+        for turn in range(_ENCODER_TURNS)
+        for index, work in enumerate(lost)
+    ]
+
+
 def control_sequences(
     lost: list[LostWork], vocabulary: int, max_model_len: int, rng: random.Random
 ) -> list[Sequence]:
@@ -36,8 +64,7 @@ def control_sequences(
     longest = max(lost, key=lambda work: work.end)
     lost_tokens = set().union(*(work.sequence.tokens[work.start : work.end] for work in lost))
     lost_tokens.update(longest.sequence.tokens)
-    candidates = rng.sample(range(vocabulary), min(vocabulary, 256))
-    tokens = [token for token in candidates if token not in lost_tokens][:_DISTINCT_TOKENS] or [0]
+    tokens = _other_tokens(lost_tokens, vocabulary, rng)
 
     tiles = _blank_tiles(longest, rng)
     prompt_length = max(min(longest.end, max_model_len - _STEPS), 1, *(tile.end for tile in tiles))

@@ -148,11 +148,12 @@ class EngineCore:
             sequence, start, end = entry.sequence, end, end + entry.num_samples
             output = SequenceOutput(sequence, result.tokens[start:end])
             if entry.output_positions and sequence.num_prompt_logprobs is None:
-                output.hidden_sum = next(pools)
+                output.pooled = next(pools)
             elif entry.output_positions:
                 output.prompt_logprobs = next(scores)
             if not entry.current:
                 continue
+            sequence.pooled_total = output.pooled or sequence.pooled_total
             if sequence.diagnostic:
                 self._quarantine.commit(entry, output.tokens)
                 continue

@@ -16,8 +16,8 @@ class SequenceOutput(Struct):
     """Empty within a prompt, and more than one if draft tokens were accepted."""
     logprobs: list[TokenLogprobs] | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None
-    hidden_sum: list[float] | None = None
-    """For an embedding: the sum of the final hidden states that it needs from this step."""
+    pooled: bytes = b""
+    """A pooled text's vector, or its running total while it has positions left to pool."""
 
 
 class OutputHandler(Protocol):

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from bulkhead.engine.core.control_work import CONTROL, LostWork, control_sequences
+from bulkhead.engine.core.control_work import CONTROL, LostWork, control_sequences, control_texts
 from bulkhead.engine.core.encoder_scheduler import ScheduledEncode
 from bulkhead.engine.core.scheduler import ScheduledSequence, Scheduler
 from bulkhead.engine.core.sequence import LostEntry, Sequence
@@ -250,7 +250,10 @@ class Quarantine:
             if not sequence.ended:
                 self._scheduler.remove(sequence, spoiled=True)
         lost = list(self._isolated.samples.values()) if self._requests else self._failed_batch
-        self._control = control_sequences(lost, self._vocabulary, self._max_model_len, self._rng)
+        if self._scheduler.whole_prompts:
+            self._control = control_texts(lost, self._vocabulary, self._rng)
+        else:
+            self._control = control_sequences(lost, self._vocabulary, self._max_model_len, self._rng)
         for sequence in self._control:
             self._scheduler.add(sequence)
 

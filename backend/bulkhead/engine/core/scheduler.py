@@ -60,6 +60,9 @@ class ScheduledSequence(NamedTuple):
 
 
 class Scheduler:
+    whole_prompts = False
+    """No step ends within a prompt."""
+
     def __init__(self, config: SchedulerConfig) -> None:
         self._step_tokens, self._block_size = config.step_tokens, config.block_size
         self._stages = config.stages
@@ -269,6 +272,8 @@ class Scheduler:
             num_tokens += sequence.num_output_placeholders
         if num_tokens >= sequence.max_length:
             return None
+        if sequence.num_pooled and sequence.output_positions and position > sequence.output_positions.start:
+            return None  # The next chunk needs the total of the one in flight.
         num_ready = num_tokens
         if sequence.constrained and sequence.grammar_bitmask is None:
             num_ready -= 1  # The last token's logits would be sampled without a mask.

@@ -41,9 +41,14 @@ class Sequence:
     """Of its prompt's images."""
 
     output_positions: range = range(0)
-    """Positions whose hidden states are still needed, for prompt logprobs or an embedding."""
+    """Positions whose hidden states are still needed, for prompt logprobs or for pooling."""
     num_prompt_logprobs: int | None = None
-    """How many alternatives to rank at those positions. None sums them instead."""
+    """How many alternatives to rank at those positions. None pools them instead."""
+    num_pooled: int = 0
+    pooled_total: bytes = b""
+    """How many positions are pooled in all, and the ranks' total of those that are committed."""
+    second_text: int = 0
+    """In a pair of texts, the position from which the token type is 1. Otherwise 0."""
 
     constrained: bool = False
     grammar_bitmask: bytes | None = None

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from bulkhead.settings.generation import SamplingDefaults
+from bulkhead.tasks import Task
 
 State = Literal["loading", "ready", "recovering", "stuck", "failed", "closed"]
 
@@ -26,6 +27,10 @@ class ModelInfo:
     """Of all slots of recurrent state."""
     max_images: int = field(default=0, kw_only=True)
     """In a request. 0 if the model takes none."""
+    tasks: tuple[Task, ...] = ("generate", "embed")
+    """What the model can be asked for, its main task first."""
+    labels: tuple[str, ...] = ()
+    """The classes of its classification head, if it has one."""
     sampling_defaults: SamplingDefaults = field(default_factory=SamplingDefaults, hash=False, kw_only=True)
     """For the gateway. The engine itself applies none."""
 

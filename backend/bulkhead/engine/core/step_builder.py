@@ -9,7 +9,8 @@ from bulkhead.engine.core.encoder_scheduler import EncoderScheduler
 from bulkhead.engine.core.prompt_tiles import PromptTiles
 from bulkhead.engine.core.scheduler import ScheduledSequence
 from bulkhead.engine.core.sequence import Sequence
-from bulkhead.ipc.messages import LAST_SAMPLED, NewSequence, PoolRange, ScoreRange, Step
+from bulkhead.ipc.messages import LAST_SAMPLED, NewSequence, ScoreRange, Step
+from bulkhead.ipc.pooling import PoolRange
 from bulkhead.ipc.vision import ImageSpan
 
 
@@ -28,7 +29,8 @@ def build_step(entries: list[ScheduledSequence], encoder: EncoderScheduler | Non
         if output_positions:
             first = len(step.tokens) + output_positions.start - position
             if sequence.num_prompt_logprobs is None:
-                step.pools.append(PoolRange(first, len(output_positions)))
+                pooled = sequence.num_pooled if output_positions.stop == sequence.output_positions.stop else 0
+                step.pools.append(PoolRange(first, len(output_positions), pooled, sequence.pooled_total))
             else:
                 targets = sequence.tokens[output_positions.start + 1 : output_positions.stop + 1]
                 step.scores.append(ScoreRange(first, targets, sequence.num_prompt_logprobs))
@@ -44,6 +46,8 @@ def build_step(entries: list[ScheduledSequence], encoder: EncoderScheduler | Non
             )
         if encoder and encoder.spec.mrope:
             step.rope_shifts.append(sequence.tiles.rope_shift_at(position) if sequence.tiles else 0)
+        if sequence.second_text:
+            step.second_texts[len(step.rows)] = sequence.second_text
         step.rows.append(row)
         step.positions.append(position)
         step.num_scheduled_tokens.append(length)

@@ -1,5 +1,6 @@
 """A prompt as the queue holds it: of a checked type and size, compact, and out of the caller's reach."""
 
+import sys
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any, TypeAlias
 from bulkhead import limits, values
 from bulkhead.engine.inputs.chat.messages import serialize
 from bulkhead.errors import InvalidArgument
-from bulkhead.prompts import Chat, Prompt
+from bulkhead.prompts import Chat, Prompt, TextPair
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,11 +19,26 @@ class SerializedChat:
     has_tools: bool
 
 
+@dataclass(frozen=True, slots=True)
+class PackedPair:
+    first: str
+    second: str
+
+    def __sizeof__(self) -> int:
+        return sys.getsizeof(self.first) + sys.getsizeof(self.second)
+
+
 # An array takes no subscript at run time before Python 3.12.
-PackedPrompt: TypeAlias = str | bytes | array | SerializedChat  # type: ignore[type-arg]
+PackedPrompt: TypeAlias = str | bytes | array | SerializedChat | PackedPair  # type: ignore[type-arg]
 
 
-def pack(prompt: Prompt) -> PackedPrompt:
+def pack(prompt: Prompt | TextPair) -> PackedPrompt:
+    if isinstance(prompt, TextPair):
+        for text in (prompt.first, prompt.second):
+            if not isinstance(text, str):
+                raise InvalidArgument(f"a pair must be of two strings, not of {type(text).__name__}")
+            limits.utf8_size(text, "a text of the pair", limits.MAX_PROMPT_BYTES)
+        return PackedPair(prompt.first, prompt.second)
     if isinstance(prompt, Chat):
         return SerializedChat(serialize(prompt).encode(), bool(prompt.tools))
     if isinstance(prompt, str | bytes):
@@ -39,6 +55,8 @@ def pack(prompt: Prompt) -> PackedPrompt:
 
 def size_of(prompt: PackedPrompt) -> int:
     """In bytes of text, or in ids."""
+    if isinstance(prompt, PackedPair):
+        return size_of(prompt.first) + size_of(prompt.second)
     if isinstance(prompt, SerializedChat):
         return len(prompt.json)
     return len(prompt.encode() if isinstance(prompt, str) and not prompt.isascii() else prompt)

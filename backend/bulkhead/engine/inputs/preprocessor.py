@@ -20,17 +20,24 @@ from bulkhead.engine.inputs.chat.template import ChatTemplate
 from bulkhead.engine.inputs.images.loading import TEXT_ONLY
 from bulkhead.engine.inputs.images.packed import PackedImage
 from bulkhead.engine.inputs.images.preprocessor import DecodedImage, ImagePreprocessor
-from bulkhead.engine.inputs.packed_prompts import PackedPrompt, SerializedChat, as_text, pack, size_of
+from bulkhead.engine.inputs.packed_prompts import (
+    PackedPair,
+    PackedPrompt,
+    SerializedChat,
+    as_text,
+    pack,
+    size_of,
+)
 from bulkhead.engine.inputs.sandbox import NeedsNextTier, Sandbox
 from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.engine.inputs.tokenizer import Tokenizer
-from bulkhead.engine.outputs.pooling import Pooling
 from bulkhead.engine.structured_output.constraint import BadWords, Constraint, Rules
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.files import path_text, read_object
 from bulkhead.image_sources import split_prompt
+from bulkhead.ipc.pooling import PoolingSpec
 from bulkhead.outputs import SampleOutput
-from bulkhead.prompts import Chat, Prompt
+from bulkhead.prompts import Chat, Prompt, TextPair
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.settings import Settings
 
@@ -54,7 +61,9 @@ class ProcessedInputs:
     constraints: list[Constraint]
     """None at all, or one for each sample."""
     pooled_positions: range = range(0)
-    """For an embedding, the positions whose hidden states are summed."""
+    """For an embedding or a classification, the positions whose final states are pooled."""
+    second_text: int = 0
+    """As in `Sequence`."""
     tiles: PromptTiles | None = field(default=None, kw_only=True)
 
     @property
@@ -84,7 +93,7 @@ class InputPreprocessor:
         self._length = max_model_len
         eos_ids = _eos_ids(folder, tokenizer, settings.hf_overrides or {})
         self._eos_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
-        self.pooling = Pooling.load(folder)
+        self.pooling = PoolingSpec()
         self._most_chars = max(limits.TEXT_CHARS_ANY_MODEL, limits.TEXT_CHARS_PER_TOKEN * max_model_len)
         # Lists of ids point into this one, so that an id takes 8 bytes and not 40.
         self._ids = list(range(vocab_size))
@@ -96,7 +105,7 @@ class InputPreprocessor:
         self._template = ChatTemplate(tokenizer.files, self._chat_sandboxes[-1]) if tokenizer else None
         self.tool_format = self._template.tool_format if self._template else None
 
-    def take_images(self, prompt: Prompt) -> tuple[Prompt, list[PackedImage], int]:
+    def take_images(self, prompt: Prompt | TextPair) -> tuple[Prompt | TextPair, list[PackedImage], int]:
         """The prompt without its images, the images, and an estimate of their tokens from above."""
         prompt, sources = split_prompt(prompt)
         if isinstance(prompt, Chat):
@@ -107,7 +116,7 @@ class InputPreprocessor:
             raise Unsupported(f"{self._why_no_images}; remove the image")
         return prompt, self.images.pack(sources), min(len(sources) * self.images.max_tokens, self._length)
 
-    def pack(self, prompt: Prompt) -> tuple[PackedPrompt, int]:
+    def pack(self, prompt: Prompt | TextPair) -> tuple[PackedPrompt, int]:
         """Refuse a prompt of the wrong type or size, or give it with an estimate of its tokens from above."""
         packed = pack(prompt)
         size = size_of(packed)
@@ -154,15 +163,24 @@ class InputPreprocessor:
             raise InvalidArgument("allowed_token_ids holds only stop tokens, which min_tokens forbids")
         return ProcessedInputs(ids, min(params.max_tokens or room, room), stop_ids, constraints, tiles=tiles)
 
-    def prepare_embedding(self, prompt: PackedPrompt, tier: int = LAST_TIER) -> list[int]:
-        if isinstance(prompt, str | bytes):
-            prompt = as_text(prompt).lower() if self.pooling.lowercase else as_text(prompt)
-            if (most := self.pooling.max_tokens) and most <= self._length:
-                tokenizer = self._text_for("a text prompt")
-                # One token to spare, since the last of a shortened text may be part of a word.
-                text = self._shorten(prompt, most, most + 1, tokenizer.truncates_left)
-                prompt = pack(tokenizer.encode_at_most(text, most))
-        return self._token_ids(prompt, None, self._length, "shorten it", tier)
+    def prepare_pooled(
+        self, prompt: PackedPrompt, cut: int | None = None, tier: int = LAST_TIER
+    ) -> ProcessedInputs:
+        """`cut` is the request's `truncate_prompt_tokens`."""
+        most, second_text = self._pooled_length(cut), 0
+        if isinstance(prompt, PackedPair):
+            first, second = (self._pooled_text(text, self._length) for text in (prompt.first, prompt.second))
+            joined, second_text = self._text_for("a pair").encode_pair(first, second, most or self._length)
+            prompt = pack(joined)
+        elif isinstance(prompt, str | bytes):
+            prompt = self._pooled_text(as_text(prompt), most)
+            if most:
+                prompt = pack(self._text_for("a text prompt").encode_at_most(prompt, most))
+        elif isinstance(prompt, array) and cut:
+            prompt = prompt[:most]
+        ids = self._token_ids(prompt, None, self._length, "shorten it", tier)
+        positions = self.pooling.positions(ids)
+        return ProcessedInputs(ids, 1, frozenset(), [], pooled_positions=positions, second_text=second_text)
 
     def prepare_tokenization(
         self, prompt: PackedPrompt, options: Tokenization, tier: int, images: Sequence[DecodedImage] = ()
@@ -184,6 +202,21 @@ class InputPreprocessor:
         if self.images and images:
             ids, _ = self.images.expand(ids, images, truncated=False)
         return options.encoded(tokenizer, ids)
+
+    def _pooled_length(self, cut: int | None) -> int | None:
+        """What a text is cut to. None if one that is too long is refused."""
+        most = self.pooling.max_tokens
+        if self.pooling.always_cuts and self._tokenizer:
+            most = min(most or self._tokenizer.max_length or self._length, self._length)
+        if cut:
+            return min(most or self._length, self._length, cut if cut > 0 else self._length)
+        return most if most and most <= self._length else None
+
+    def _pooled_text(self, text: str, most: int | None) -> str:
+        text = text.lower() if self.pooling.lowercase else text
+        # WordPiece drops blanks and makes one token of an unknown word, so no token bounds the characters.
+        left = self._text_for("a text prompt").truncates_left
+        return self._shorten(text, most, len(text), left) if most else text
 
     def compact(self, params: SamplingParams) -> SamplingParams:
         """Checked parameters with the same meaning, in less memory."""
@@ -249,6 +282,8 @@ class InputPreprocessor:
             text = self._mark_images(as_text(prompt), images)
             ids = array("i", tokenizer.encode(self._fit(text, keep, most, advice)))
             start = tokenizer.start_tokens
+        elif isinstance(prompt, PackedPair):
+            raise InvalidArgument("a pair of texts can only be scored, classified or embedded")
         else:
             ids = self.images.mark_ids(prompt, images) if self.images and images else prompt
         if keep is not None and len(ids) > keep:

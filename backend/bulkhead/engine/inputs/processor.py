@@ -54,10 +54,8 @@ class InputProcessor:
         self, request: RequestState, constraints: list[Constraint], images: list[DecodedImage], tier: int
     ) -> ProcessedInputs:
         preprocessor = self._preprocessor
-        if request.embeds:
-            ids = preprocessor.prepare_embedding(request.prompt, tier)
-            first, count = preprocessor.pooling.span(len(ids))
-            return ProcessedInputs(ids, 1, frozenset(), [], range(first, first + count))
+        if request.pooling:
+            return preprocessor.prepare_pooled(request.prompt, request.pooling.truncate_prompt_tokens, tier)
         inputs = preprocessor.prepare_prompt(request.prompt, request.params, constraints, tier, images)
         request.params = preprocessor.compact(request.params)
         return inputs

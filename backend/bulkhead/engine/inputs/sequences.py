@@ -27,9 +27,11 @@ def first_sequence(request: RequestState, adapter: AdapterFile | None, salt: byt
         params.priority,
         adapter,
         salt,
-        generates=not request.embeds,
+        generates=not request.pooling,
         shares_prompt=params.n > 1,
         output_positions=inputs.pooled_positions,
+        num_pooled=len(inputs.pooled_positions),
+        second_text=inputs.second_text,
         constrained=bool(inputs.constraints),
         tiles=inputs.tiles,
         fingerprint=_fingerprint(request, adapter),
@@ -72,7 +74,9 @@ def _fingerprint(request: RequestState, adapter: AdapterFile | None) -> bytes:
     params = structs.asdict(request.params) | dict.fromkeys(_NEVER_SEEN_BY_RANKS)
     # MessagePack would leave a UTF-8 copy inside each string, for as long as the request lasts.
     params |= {key: repr(params[key]) for key in _TEXTS if params[key]}
-    digest = blake2b(msgpack.encode((params, request.embeds, adapter and adapter.digest)), digest_size=16)
+    digest = blake2b(
+        msgpack.encode((params, bool(request.pooling), adapter and adapter.digest)), digest_size=16
+    )
     digest.update(array("i", request.prompt_ids))
     if tiles := request.inputs.tiles:
         digest.update(tiles.identity(0, len(request.prompt_ids)))

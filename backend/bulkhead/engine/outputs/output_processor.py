@@ -1,7 +1,6 @@
 """From each committed step to its requests' outputs: text, stops, logprobs, embeddings and grammar state."""
 
 import logging
-import math
 import time
 from collections.abc import Callable, Iterator
 
@@ -12,11 +11,12 @@ from bulkhead.engine.core.stats_collector import StatsCollector
 from bulkhead.engine.executors import Executors
 from bulkhead.engine.inputs.sequences import fork_sequence
 from bulkhead.engine.outputs.answer_limits import AnswerLimits
-from bulkhead.engine.outputs.pooling import Pooling
+from bulkhead.engine.outputs.pooling import finish, is_finite
 from bulkhead.engine.request import RequestState, SampleState
 from bulkhead.engine.structured_output.bitmasks import BitmaskManager, MaskJob, MaskResults
 from bulkhead.errors import BulkheadError, Cancelled, InvalidArgument
 from bulkhead.ipc.messages import NOT_FINITE
+from bulkhead.ipc.pooling import PoolingSpec
 from bulkhead.outputs import RequestOutput
 
 log = logging.getLogger("bulkhead")
@@ -30,7 +30,7 @@ class OutputProcessor:
     def __init__(
         self,
         scheduler: Scheduler,
-        pooling: Pooling,
+        pooling: PoolingSpec,
         executors: Executors,
         stats: StatsCollector,
         limit_memory: bool,
@@ -75,7 +75,7 @@ class OutputProcessor:
                 continue
             request = self._requests[sequence.request_number]
             sample = request.samples[sequence.index]
-            if NOT_FINITE in tokens or (output.hidden_sum and not math.isfinite(sum(output.hidden_sum))):
+            if NOT_FINITE in tokens or (output.pooled and not is_finite(output.pooled)):
                 self._fail_not_finite(request, sample)
                 continue
             if output.prompt_logprobs:
@@ -87,8 +87,8 @@ class OutputProcessor:
                 if sample.constraint and not sample.finish_reason:
                     mask_jobs.append(MaskJob(request, sample, tokens[-1]))
                 self._undelivered[request] = None
-            elif output.hidden_sum:
-                self._pool(request, sample, output.hidden_sum)
+            elif output.pooled and not sequence.output_positions:
+                self._pool(request, sample, output.pooled)
                 self._undelivered[request] = None
         if mask_jobs:
             self._masks.compute(mask_jobs)
@@ -136,14 +136,11 @@ class OutputProcessor:
             if reason := request.add_token(sample, token, logprobs[at] if logprobs else None):
                 return self._finish(request, sample, reason)
 
-    def _pool(self, request: RequestState, sample: SampleState, hidden_sum: list[float]) -> None:
-        request.add_hidden_sum(hidden_sum)
-        if not sample.sequence.output_positions:
-            length = len(request.prompt_ids)
-            self._stats.prompt_tokens += length
-            count = self._pooling.span(length)[1]
-            request.embedding = self._pooling.finish(request.hidden_sum, count, request.dimensions)
-            self._finish(request, sample, "stop")
+    def _pool(self, request: RequestState, sample: SampleState, pooled: bytes) -> None:
+        assert request.pooling
+        self._stats.prompt_tokens += len(request.prompt_ids)
+        request.pooled = finish(self._pooling, request.pooling, pooled)
+        self._finish(request, sample, "stop")
 
     def _finish(self, request: RequestState, sample: SampleState, reason: str) -> None:
         request.finish(sample, reason)

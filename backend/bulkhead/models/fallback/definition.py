@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from bulkhead.ipc.messages import ModelSizes
+from bulkhead.ipc.pooling import PoolingSpec
 from bulkhead.models.description import Description
 from bulkhead.models.fallback.architecture import Architecture
 from bulkhead.models.fallback.checkpoint import RenamedCheckpoint
@@ -26,6 +27,7 @@ from bulkhead_kernels.operands import PLAIN_DTYPES, Allocate
 
 class FallbackDefinition:
     implementation: Final = "transformers"
+    pooling = PoolingSpec()
 
     def __init__(
         self, architecture: Architecture, storage: Description, folder: Path, settings: Settings, tick: Tick
@@ -51,7 +53,7 @@ class FallbackDefinition:
 
 class FallbackLoader:
     def __init__(self, definition: FallbackDefinition, kernels: Kernels, manifest: bytes) -> None:
-        self._definition, self._kernels = definition, kernels
+        self._definition, self._kernels, self.pooling = definition, kernels, definition.pooling
         settings, plan = definition.settings, definition.plan
         self._model = definition.architecture.build(kernels.dtype)
         self._checkpoint: Checkpoint = RandomCheckpoint(PLAIN_DTYPES[definition.dtype])

@@ -22,6 +22,7 @@ class FallbackModel:
     recordable = False
     argmax_head = None
     tower = None
+    texts = None
 
     def __init__(
         self,
@@ -75,6 +76,9 @@ class FallbackModel:
     @torch.no_grad()
     def logits(self, hidden: Tensor) -> Tensor:
         return self._model.logits(hidden).float().contiguous()
+
+    def after_pooling(self, pooled: Tensor) -> Tensor:
+        return pooled
 
     def load_adapter(self, slot: int, modules: list[AdapterModule]) -> None:
         if self._products.lora is None:

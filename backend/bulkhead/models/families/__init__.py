@@ -1,6 +1,7 @@
 """The model families. Each is a function that reads `config.json` and composes layers."""
 
 from bulkhead.models.families import (
+    bert,
     deepseek,
     gemma,
     gemma4,
@@ -13,6 +14,7 @@ from bulkhead.models.families import (
     llama4,
     minimax,
     mixtures,
+    modernbert,
     nemotron_h,
     qwen,
     qwen3_5,
@@ -24,6 +26,7 @@ from bulkhead.models.families.base import Family
 __all__ = ["FAMILIES", "Family"]
 
 _MODULES = (
+    bert,
     deepseek,
     gemma,
     gemma4,
@@ -36,6 +39,7 @@ _MODULES = (
     llama4,
     minimax,
     mixtures,
+    modernbert,
     nemotron_h,
     qwen,
     qwen3_5,

@@ -10,6 +10,7 @@ from torch import Tensor
 from bulkhead.ipc.cache_spec import CacheSpec, StateSpec
 from bulkhead.models.layers.lora import LoraWeights
 from bulkhead.models.loader.weight_loader import WeightLoader, WeightSlice
+from bulkhead.models.packed_texts import PackedTexts
 from bulkhead.models.parallel import Communicator, Shard
 from bulkhead.models.protocol import ForwardBatch
 from bulkhead_kernels.interface import Fp8Arithmetic, Kernels
@@ -43,6 +44,9 @@ class Requirements:
     position_tables: list[PositionTable] = field(default_factory=list)
     lora_targets: list[list[WeightSlice]] = field(default_factory=list)
     """The modules of each linear layer that takes adapters."""
+    encoder_reaches: set[int | None] = field(default_factory=set)
+    padding_id: int | None = None
+    """These two are for `PackedTexts`."""
     fp8_inputs: bool = False
     """Some layer takes its input in fp8, where the kernels can multiply that."""
 
@@ -113,6 +117,10 @@ class ForwardContext:
         self.position_tables = [
             each.table(max_model_len).to(kernels.device) for each in requirements.position_tables
         ]
+        self.texts = None
+        if reaches := requirements.encoder_reaches:
+            tables, padding_id = self.position_tables, requirements.padding_id
+            self.texts = PackedTexts(reaches, padding_id, tables, max_tokens, kernels.device)
         self._memory = {
             name: torch.zeros(max_tokens * width, dtype=kernels.dtype, device=kernels.device)
             for name, width in requirements.buffer_widths.items()

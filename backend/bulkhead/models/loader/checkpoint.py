@@ -5,7 +5,7 @@ import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -46,22 +46,32 @@ class Checkpoint(ABC):
     def manifest(self) -> bytes:
         return b""
 
+    def add_folder(self, folder: str) -> None:  # noqa: B027
+        """Take in the weights in a subfolder, as `folder/name`. None of them counts as surplus."""
+
 
 class StoredCheckpoint(Checkpoint):
     def __init__(self, folder: Path, load_format: str, manifest: bytes = b"") -> None:
         self._entries: dict[str, StoredTensor] = {}
         self._taken: set[str] = set()
+        self._folder = None if manifest else folder
         if manifest:
             self._listing, self._entries = folder, read_manifest(manifest, folder)
             return
         self._listing, paths = _find_files(folder, load_format)
         for path in paths:
-            for entry in list_tensors(path):
+            for entry in map(_in_new_spelling, list_tensors(path)):
                 if (other := self._entries.setdefault(entry.name, entry)) is not entry:
                     raise InvalidArgument(
                         f"{files.path_text(path)}: the weight {entry.name[:200]!r} is also in "
                         f"{files.path_text(other.path.name)}; fetch the checkpoint again"
                     )
+
+    def add_folder(self, folder: str) -> None:
+        for path in _find_files(self._folder / files.to_path(folder), "auto")[1] if self._folder else ():
+            for entry in list_tensors(path):
+                self._entries[f"{folder}/{entry.name}"] = replace(entry, name=f"{folder}/{entry.name}")
+        self._taken.update(name for name in self._entries if name.startswith(f"{folder}/"))
 
     def find(self, name: str) -> StoredTensor | None:
         return self._entries.get(name)
@@ -103,6 +113,14 @@ class StoredCheckpoint(Checkpoint):
                 f"{files.path_text(self._entries[surplus[0]].path)}: the weight {surplus[0][:200]!r} is "
                 f"surplus; the model in config.json has no place for it{others}"
             )
+
+
+def _in_new_spelling(entry: StoredTensor) -> StoredTensor:
+    """Checkpoints that came from TensorFlow call a norm's weight gamma, and its bias beta."""
+    for old, new in (("LayerNorm.gamma", "LayerNorm.weight"), ("LayerNorm.beta", "LayerNorm.bias")):
+        if entry.name.endswith(old):
+            return replace(entry, name=entry.name.removesuffix(old) + new)
+    return entry
 
 
 def _find_files(folder: Path, load_format: str) -> tuple[Path, list[Path]]:

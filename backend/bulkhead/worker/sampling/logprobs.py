@@ -1,4 +1,4 @@
-"""Logprobs and pooled states. Logprobs are the model's own, before any processor or temperature."""
+"""Logprobs. They are the model's own, before any processor or temperature."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bulkhead.ipc.messages import TOKEN_VALUE, PoolRange, ScoreRange, TokenLogprobs
+from bulkhead.ipc.messages import TOKEN_VALUE, ScoreRange, TokenLogprobs
 from bulkhead.ipc.progress_board import ProgressBoard
 from bulkhead.models.protocol import Model
 from bulkhead.worker.devices.base import Device
@@ -81,6 +81,3 @@ class Scorer:
             self._board.tick()
             reads.append(self._rank(self._model.logits(some_states), some_targets, score.top))
         return lambda: _joined(reads)
-
-    def pool(self, hidden: Tensor, pool: PoolRange) -> Tensor:
-        return self._device.download(hidden[pool.first : pool.first + pool.count].sum(0, dtype=torch.float32))

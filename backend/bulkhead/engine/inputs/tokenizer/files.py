@@ -18,16 +18,17 @@ _CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
     "GPT2": {"bos_token": _END_OF_TEXT, "eos_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT},
     "Qwen2": {"eos_token": _END_OF_TEXT, "unk_token": _END_OF_TEXT, "pad_token": _END_OF_TEXT},
     "Llama": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "Bert": {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")},
     "Gemma": {"bos_token": "<bos>", "eos_token": "<eos>", "unk_token": "<unk>", "pad_token": "<pad>"},
 }
-_CLASS_OF_MODEL = {"gpt2": "GPT2", "opt": "GPT2", "qwen": "Qwen2", "gemma": "Gemma"}
+_CLASS_OF_MODEL = {"gpt2": "GPT2", "opt": "GPT2", "qwen": "Qwen2", "gemma": "Gemma", "bert": "Bert"}
 # The classes for which transformers 4 lets add_bos_token override tokenizer.json.
 _FOLLOW_ADD_BOS = ("Llama", "CodeLlama", "Gemma", "Cohere", "GPTNeoX")
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tiktoken.model", "vocab.txt")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _MAX_VOCABULARY_BYTES = 256 << 20
 
@@ -78,6 +79,8 @@ class TokenizerFiles:
             # The file does not say how a text is split before the merges, and only Kimi's way is known.
             self._require_class("TikToken")
             backend = tiktoken.convert(path, self.config)
+        elif self._file == "vocab.txt":
+            backend = self._from_word_pieces(path)
         else:
             backend = self._from_merges(path)
         if not backend.get_vocab_size():
@@ -86,7 +89,11 @@ class TokenizerFiles:
         backend.no_truncation()
         self._add_tokens(backend)
         backend.encode_special_tokens = bool(self.config.get("split_special_tokens"))
-        if self._file != "tokenizer.json":
+        if self._file == "vocab.txt":
+            sep, cls = (self.named_tokens[key] for key in ("sep_token", "cls_token"))
+            ends = (sep, backend.token_to_id(sep)), (cls, backend.token_to_id(cls))
+            backend.post_processor = processors.BertProcessing(*ends)
+        elif self._file != "tokenizer.json":
             start = self.config.get("add_bos_token", self._file == "tokenizer.model")
             self._frame(backend, bos=start, eos=self.config.get("add_eos_token"))
         elif self._lacks_start(backend):
@@ -100,6 +107,21 @@ class TokenizerFiles:
                 f"{path_text(self.folder)}: the tokenizer class {show(self.config.get('tokenizer_class'))} "
                 "needs a tokenizer.json; save the tokenizer with transformers to get one"
             )
+
+    def _from_word_pieces(self, path: Path) -> tokenizers.Tokenizer:
+        self._require_class("Bert")
+        # Not `splitlines`: Chinese vocabularies have the line separator U+2028 as a token.
+        lines = read_text(path, _MAX_VOCABULARY_BYTES).removesuffix("\n").split("\n")
+        vocabulary = {line.removesuffix("\r"): token for token, line in enumerate(lines)}
+        unknown = _added_token(self.config["unk_token"]).content
+        backend = tokenizers.Tokenizer(models.WordPiece(vocabulary, unk_token=unknown))
+        backend.normalizer = normalizers.BertNormalizer(
+            handle_chinese_chars=self.config.get("tokenize_chinese_chars", True),
+            strip_accents=self.config.get("strip_accents"),
+            lowercase=self.config.get("do_lower_case", True),
+        )
+        backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+        return backend
 
     def _from_merges(self, path: Path) -> tokenizers.Tokenizer:
         self._require_class("GPT2", "Qwen2")

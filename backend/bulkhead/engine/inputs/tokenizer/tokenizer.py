@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import tokenizers
 
 from bulkhead.engine.inputs.tokenizer.files import TokenizerFiles
+from bulkhead.engine.inputs.tokenizer.pairs import PairTemplate
 from bulkhead.errors import InvalidArgument
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -44,6 +46,8 @@ class Tokenizer:
         """How many tokens `encode` puts before a text."""
         self._end_tokens: int = marks[::-1].index(0) if 0 in marks else 0
         self.truncates_left = files.config.get("truncation_side") == "left"
+        length = files.config.get("model_max_length")
+        self.max_length = length if type(length) is int and length > 0 else None
         # What a token adds to a text shows when it is decoded after an ordinary one.
         plain = (token for token in range(self.size) if token not in added)
         self._anchor = next((token for token in plain if self._raw([token]).isalpha()), 0)
@@ -65,6 +69,16 @@ class Tokenizer:
         if self.truncates_left:
             return ids[:start] + ids[start + surplus :]
         return ids[: end - surplus] + ids[end:]
+
+    def encode_pair(self, first: str, second: str, most: int) -> tuple[list[int], int]:
+        """As `PairTemplate.join`."""
+        first_ids, second_ids = self.encode_each([first, second], False)
+        return self._pair_template.join(first_ids, second_ids, most, self.truncates_left)
+
+    @cached_property
+    def _pair_template(self) -> PairTemplate:
+        inputs = self.files.config.get("model_input_names")
+        return PairTemplate.of(self._backend, not isinstance(inputs, list) or "token_type_ids" in inputs)
 
     def encode_each(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         # The library's batch calls are the ones that release the GIL. They share one pool of threads.

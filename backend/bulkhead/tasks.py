@@ -1,0 +1,77 @@
+"""What a model can be asked for, in the same words on every surface."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from bulkhead import values
+from bulkhead.errors import InvalidArgument, Unsupported
+from bulkhead.prompts import TextPair
+
+Task = Literal["generate", "embed", "score", "classify"]
+"""A model that can `score` can also rerank."""
+PoolingTask = Literal["embed", "score", "classify"]
+
+_IN_WORDS: dict[str, str] = {
+    "generate": "generate text",
+    "embed": "embed",
+    "score": "score or rerank",
+    "classify": "classify",
+}
+
+
+class PoolingParams(Struct, frozen=True):
+    """What a request that pools its tokens' states asks for."""
+
+    task: PoolingTask = "embed"
+    dimensions: int | None = None
+    use_activation: bool | None = None
+    """False gives a head's logits. None follows the model's settings."""
+    truncate_prompt_tokens: int | None = None
+    """Cut a text to so many tokens, or with -1 to the model's length."""
+
+
+class Ranked(NamedTuple):
+    index: int  # type: ignore[assignment]
+    """The document's place among those that were given."""
+    score: float
+
+
+def unsupported_task(task: Task, tasks: Sequence[str], because: str | None = None) -> Unsupported:
+    can = " and ".join(_IN_WORDS.get(each, each) for each in tasks) or "do nothing as it is"
+    reason = f" ({because})" if because else ""
+    return Unsupported(f"this model cannot {_IN_WORDS[task]}{reason}; it can {can}")
+
+
+def text_pairs(
+    queries: object, documents: object, keys: Sequence[str] = ("queries", "documents")
+) -> list[TextPair]:
+    """One query goes with every document, and several go with one document each."""
+    firsts, seconds = _texts(keys[0], queries), _texts(keys[1], documents)
+    if len(firsts) == 1:
+        firsts *= len(seconds)
+    if len(firsts) != len(seconds):
+        raise InvalidArgument(
+            f"{keys[0]} has {len(firsts):,} texts and {keys[1]} has {len(seconds):,}; give {keys[0]} one "
+            "text, or as many"
+        )
+    return list(map(TextPair, firsts, seconds))
+
+
+def _texts(key: str, given: object) -> list[str]:
+    listed = [given] if isinstance(given, str) else given
+    if not isinstance(listed, list | tuple) or not all(isinstance(text, str) for text in listed):
+        # The value is not shown, since it may hold a prompt.
+        raise InvalidArgument(f"{key} must be a string or a list of strings")
+    return list(listed)
+
+
+def read_top_n(top_n: object) -> int | None:
+    """None for all documents. vLLM's clients ask for that with 0, and some others with -1."""
+    return None if top_n is None or (count := values.integer(-1)("top_n", top_n)) < 1 else count
+
+
+def ranking(scores: Sequence[float], top_n: int | None) -> list[Ranked]:
+    """The best first. Equal scores keep their order."""
+    return sorted(map(Ranked, range(len(scores)), scores), key=lambda each: -each.score)[:top_n]
