@@ -164,7 +164,7 @@ class Engine:
     def _enqueue(self, request: RequestState) -> str:
         """The checks that are quick, on the caller's thread. `EngineLoop.add_request` goes on from here."""
         thread, lora_name = self._thread, request.params.lora_name
-        if request.embeds and request.images:
+        if request.pooling and request.images:
             raise Unsupported("images serve only to generate text; remove the image")
         if thread.pid != os.getpid():
             raise Unavailable("an Engine does not carry over a fork; make one in this process")
