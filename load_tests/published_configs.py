@@ -45,7 +45,7 @@ def _without_quantization(entries: dict) -> dict:
 def saved_tensors(entries: dict) -> dict[str, torch.Tensor]:
     kind = entries.pop("model_type")
     config = transformers.AutoConfig.for_model(_SAME_AS.get(kind, kind), **entries)
-    whole = "text_config" in entries
+    whole = "text_config" in entries or "vision_config" in entries
     auto = transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
     with torch.device("meta"):
         model = auto.from_config(config)
@@ -63,6 +63,9 @@ def check_tensors(folder: Path, settings: Settings) -> int:
     definition = open_model(ConfigFiles(folder, {"config.json": plain}), settings)
     loader = definition.loader(Shard(0, 1), ReferenceKernels(), manifest)
     loader.lay_out(lambda shape, dtype: torch.empty(shape, dtype=dtype, device="meta"))
+    for note in loader.notes:
+        if note.startswith("only text is served"):
+            raise ValueError(note)
     return len(tensors)
 
 

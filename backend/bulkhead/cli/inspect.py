@@ -76,6 +76,7 @@ def _inspect(settings: Settings, gpu_bytes: int) -> dict[str, Any]:
         "weight_bytes": whole.weight_bytes,
         "cache_bytes_per_token": whole.token_bytes,
         "state_bytes_per_sequence": whole.state_bytes,
+        "image_bytes": whole.image_bytes,
         "sequence_length": length,
         "cache_bytes_per_sequence": whole.cache_bytes(length),
         "gpu_bytes": gpu_bytes,
@@ -98,7 +99,7 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
             if report[key] > 1
         ]
         gpus = f"{report['gpus']} for the model and {sequence}{':' if flags else ''}{''.join(flags)}"
-    state = report["state_bytes_per_sequence"]
+    state, images = report["state_bytes_per_sequence"], report["image_bytes"]
     return [
         ("Served", _IMPLEMENTATIONS[report["implementation"]]),
         ("Context", f"up to {report['max_model_len']:,} tokens"),
@@ -109,6 +110,7 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
             f"{show_bytes(report['cache_bytes_per_sequence'])} for {sequence}",
         ),
         ("State", f"{show_bytes(state)} a sequence" if state else "none"),
+        *([("Images", f"{show_bytes(images)} in each rank, for the largest and a cache")] if images else []),
         (f"GPUs of {report['gpu_bytes'] / 2**30:g} GB", gpus),
         *(("Note", note) for note in report["notes"]),
     ]

@@ -100,9 +100,7 @@ class DecoderLoader:
         self.description, self._checkpoint, self._settings = description, checkpoint, settings
         self._shard, self._kernels = shard, kernels
         try:
-            # All ranks must decide alike, and a quantized matrix may fit one rank's part and not another's.
-            for rank in range(shard.ranks):
-                self._load_tower(_no_memory, replace(shard, rank=rank))
+            self._check_tower()
         except BulkheadError as error:
             self.description = description.without_tower(error)
         self.notes = self.description.notes
@@ -176,6 +174,14 @@ class DecoderLoader:
             if self.generates:
                 head.load(last)
         return embedding, head
+
+    def _check_tower(self) -> None:
+        if not (tower := self.description.tower):
+            return
+        # All ranks must decide alike, and a quantized matrix may fit one rank's part and not another's.
+        for rank in range(self._shard.ranks):
+            self._load_tower(_no_memory, replace(self._shard, rank=rank))
+        self._checkpoint.refuse_surplus(f"{tower.not_its_weights}|{layouts.UNUSED}")
 
     def _load_tower(self, allocate: Allocate, shard: Shard) -> TowerWeights | None:
         """It is never quantized at load. Few quantizers touch it either, so dummy weights are plain."""

@@ -11,6 +11,7 @@ from bulkhead.errors import BulkheadError
 from bulkhead.ipc.cache_groups import max_blocks_held
 from bulkhead.ipc.cache_spec import CacheSpec
 from bulkhead.ipc.state_budget import min_slots
+from bulkhead.ipc.vision import VisionSpec
 from bulkhead.machine import gpu_step_tokens
 from bulkhead.models.caches import lay_out_cache
 from bulkhead.models.config_files import ConfigFiles
@@ -23,6 +24,8 @@ from bulkhead_kernels.reference import ReferenceKernels
 
 WORKING_BYTES = 2 << 30
 """An allowance for each process on a GPU: its CUDA context, activations and graphs."""
+_TOWER_BUFFERS = 14
+"""About how many times a patch's state a tower's buffers are wide, in all."""
 _RANKS_IN_A_HOST = (1, 2, 4, 8)
 # The bits of a value and the bytes of a group's scale, as the CUDA kernels keep them.
 _PACKED = {"int16": (16, 4), "int8": (8, 4), "fp8": (8, 4), "int4": (4, 4), "mxfp4": (4, 1), "nvfp4": (4, 1)}
@@ -56,6 +59,8 @@ class Footprint:
     """Each with its bytes for a token."""
     state_bytes: int
     notes: tuple[str, ...]
+    image_bytes: int = 0
+    """What each process of the first stage keeps for tiles and for encoding the largest."""
 
     @property
     def token_bytes(self) -> int:
@@ -83,7 +88,15 @@ def measure(definition: ModelDefinition, settings: Settings, ranks: int = 1) -> 
 
     state_bytes = sum(spec.size for spec in weights.state_specs) * torch.float32.itemsize
     caches = [(spec, token_bytes(spec)) for spec in weights.cache_specs]
-    return Footprint(weight_bytes.total, caches, state_bytes, tuple(loader.notes))
+    image_bytes = _image_numbers(definition.sizes.vision, settings) * kernels.dtype.itemsize
+    return Footprint(weight_bytes.total, caches, state_bytes, tuple(loader.notes), image_bytes)
+
+
+def _image_numbers(spec: VisionSpec | None, settings: Settings) -> int:
+    if not spec:
+        return 0
+    buffers = spec.max_tile_tokens * spec.merge_size**2 * spec.width * _TOWER_BUFFERS
+    return buffers + spec.stored_numbers(settings.max_num_batched_tokens or 0)
 
 
 def fewest_gpus(
@@ -108,7 +121,9 @@ def fewest_gpus(
         cache = sum(size * block * max_blocks_held(spec, length, step, block) for spec, size in each.caches)
         return each.weight_bytes + cache + each.state_bytes * (1 + min_slots(1))
 
-    room = gpu_bytes * settings.gpu_memory_utilization - WORKING_BYTES * (1 + settings.standby)
+    room = gpu_bytes * settings.gpu_memory_utilization - (WORKING_BYTES + whole.image_bytes) * (
+        1 + settings.standby
+    )
     sizes = [ranks for ranks in _RANKS_IN_A_HOST if accepted(ranks, 1)]
     for ranks in sizes:
         if ranks == sizes[-1] or need(whole) <= room * ranks:

@@ -147,7 +147,7 @@ def describe(configs: ConfigFiles, settings: Settings) -> Description:
                 f"config.json ties the head and its {family.section} does not, so a stored head is needed; "
                 "if there is none, set tie_word_embeddings to true in both places"
             )
-        tied = model.head.tied and whole.flag("tie_word_embeddings", True)
+        tied = model.head.tied and (family.flat_too or whole.flag("tie_word_embeddings", True))
         model = replace(model, head=replace(model.head, tied=tied))
     model = _with_pooling(model, family, whole, config, configs, settings)
     notes += pooling_config.check_task(model, settings)
@@ -169,6 +169,8 @@ def _with_tower(model: Description, family: Family, whole: Config, settings: Set
     if not family.tower:
         return model
     whole.get("vision_config")
+    if not settings.takes_images:
+        return model
     try:
         tower = family.tower(whole, model)
         check_split(tower.layers(), settings.tensor_parallel_size)

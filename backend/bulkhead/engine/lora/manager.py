@@ -106,7 +106,7 @@ class LoraManager:
             log.warning("%s: %s", self._model_name, result.reason)
         if isinstance(result, AdapterFile) and result.vision_tensors:
             line = "%s: the adapter %s has %d tensors of a vision tower, which are passed over"
-            log.info(line, self._model_name, values.show(source.name), result.vision_tensors)
+            log.warning(line, self._model_name, values.show(source.name), result.vision_tensors)
         self._cache.finish_first_read(source, result)
 
     def _start_reread(self, source: AdapterSource) -> None:

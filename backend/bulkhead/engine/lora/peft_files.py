@@ -42,8 +42,10 @@ _HEADER_BYTES = 16 << 20
 _MODULE_BYTES = 1024
 # A model that also sees images wraps its text model, and transformers has changed how. An adapter may be
 # trained on either, or on the text model without its head, so only what follows these prefixes counts.
-_WRAPPER = re.compile(r"^(?:model\.)?(?:language_model\.)?(?:model\.|transformer\.|backbone\.)?")
-_TOWERS = "(?:vision|audio)_tower|vision_model|visual|embed_(?:vision|audio)|(?:multi_modal|mm)_projector"
+_WRAPPER = re.compile(r"^(?:model\.)?(?:language_model\.|text_model\.)?(?:model\.|transformer\.|backbone\.)?")
+_TOWERS = (
+    "(?:vision|audio)_tower|vision_model|visual|connector|embed_(?:vision|audio)|(?:multi_modal|mm)_projector"
+)
 _VISION = re.compile(rf"(?:base_model\.model\.)?(?:model\.)?(?:{_TOWERS})(?:\.|$)")
 
 
@@ -53,7 +55,7 @@ class AdapterFile:
     """Of all that decides the adapter's effect, and not of its name or place."""
     modules: list[AdapterModule]
     vision_tensors: int = 0
-    """How many were skipped, since no image is served."""
+    """How many were skipped, since a tower takes no adapters."""
 
     @property
     def size(self) -> int:
@@ -154,7 +156,9 @@ def _read_pairs(
         data[:] = tensor["data"]
         pairs.setdefault(parts[1], {})[parts[2]] = AdapterTensor(dtype, (rows, columns), cast(bytes, data))
     if tensors and not pairs:
-        raise Unsupported("it changes only the vision tower, and only text is served")
+        raise Unsupported(
+            "it changes only the vision tower, which takes no adapters; merge it into its base model"
+        )
     if not pairs:
         raise InvalidArgument(f"{path.name} holds no tensors")
     return pairs, len(tensors)

@@ -28,7 +28,8 @@ class Family:
     tower: Callable[[Config, Description], Tower] | None = None
     """Its vision tower, from the whole of `config.json` and the text model."""
     flat_too: bool = False
-    """Older files have no `section`, and keep the text model at the top."""
+    """Older files have no `section`, and keep the text model at the top. Where a file has both, the
+    section decides."""
     _: KW_ONLY
     endings: str = DECODER_ENDINGS
     """What the names of those classes may end with, as a pattern."""

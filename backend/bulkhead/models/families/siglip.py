@@ -60,4 +60,5 @@ def siglip(config: Config, processor: Processor, image_token_id: int, merge_size
         merger=(),
         prefixes=(),
         layer_prefix="encoder.layers.{}.",
+        unused=r".*\.(position_ids|head\..*)",
     )

@@ -1,5 +1,6 @@
 """A whole vision tower: its description, its loading, and one tile's way through it."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -52,6 +53,14 @@ class Tower:
     merger_prefixes: tuple[str, ...] = ()
     """The same for `merger`, if it is stored elsewhere."""
     layer_prefix: str
+    unused: str = r".*\.(inv_freq|position_ids)"
+    """A pattern for tensors under its prefixes that are none of its weights."""
+
+    @property
+    def not_its_weights(self) -> str:
+        """A pattern for all other tensors of a checkpoint."""
+        prefixes = "|".join(map(re.escape, (*self.prefixes, *self.merger_prefixes)))
+        return f"(?!{prefixes}).*|{self.unused}"
 
     def layers(self) -> Iterator[Layer]:
         for layers in (self.embedding, self.blocks, self.final_layers, self.merger, *self.deepstack.values()):
