@@ -177,9 +177,18 @@ def _with_tower(model: Description, family: Family, whole: Config, settings: Set
     except BulkheadError as error:
         return model.without_tower(error)
     if not tower.tile_size:
-        length = settings.max_model_len or model.max_model_len
-        tower = replace(tower, max_tile_tokens=min(tower.max_tile_tokens, length))
+        tower = replace(tower, max_tile_tokens=_largest_tile(tower, model.max_model_len, settings))
     return replace(model, tower=tower)
+
+
+def _largest_tile(tower: Tower, max_model_len: int, settings: Settings) -> int:
+    """A GPU keeps memory for it."""
+    most = min(tower.max_tile_tokens, settings.max_model_len or max_model_len)
+    max_pixels = (settings.mm_processor_kwargs or {}).get("max_pixels")
+    if tower.processor != "qwen2_vl" or not isinstance(max_pixels, int):
+        return most
+    # Sides are rounded to whole tokens, so a small or a narrow picture can come out larger than that.
+    return min(most, max(2 * max_pixels // (tower.patch_size * tower.merge_size) ** 2, 256))
 
 
 def _with_pooling(

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
+from msgspec import structs
+
 from bulkhead.errors import BulkheadError, Unavailable
 from bulkhead.files import path_text
 from bulkhead.ipc.messages import Inspect, Inspected, Load, Loaded, Probe
@@ -64,6 +66,10 @@ class GroupManager:
                 await asyncio.gather(*(process.retain_memory() for process in group.processes))
         group.loaded = True
         return answer
+
+    def leave_out_tower(self) -> None:
+        """For all later ranks. The first of them must be inspected anew."""
+        self._settings, self.inspected = structs.replace(self._settings, language_model_only=True), None
 
     async def prepare(self, group: WorkerGroup, attach: bool) -> None:
         await self.load(group, (await self.inspect(group, attach)).rendezvous, attach)

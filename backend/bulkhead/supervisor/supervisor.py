@@ -95,13 +95,10 @@ class Supervisor:
             raise await self._startup_error(self._active, fault) from None
 
     async def load(self, vocabulary: int | None) -> Loaded:
+        self._groups.vocabulary = vocabulary
+        loaded = await self._load_first_ranks()
         groups, group, standby_group = self._groups, self._active, self._first_standby_group
         assert group and groups.inspected
-        groups.vocabulary = vocabulary
-        try:
-            loaded = await groups.load(group, groups.inspected.rendezvous, attach=False)
-        except Fault as fault:
-            raise await self._startup_error(group, fault) from None
         for note in loaded.notes:
             log.info("%s: %s", self._name, note)
         model = groups.inspected.model
@@ -120,6 +117,24 @@ class Supervisor:
             raise await self._startup_error(group, group.fault)
         self._activate(group)
         return loaded
+
+    async def _load_first_ranks(self) -> Loaded:
+        """A model that fits only without its vision tower is loaded again, for text."""
+        groups, group = self._groups, self._active
+        assert group and groups.inspected
+        try:
+            return await groups.load(group, groups.inspected.rendezvous, attach=False)
+        except Fault as fault:
+            lacks_room = fault.failure is not None and fault.failure.code == Unavailable.code
+            if not (lacks_room and groups.inspected.model.vision):
+                raise await self._startup_error(group, fault) from None
+            line = "%s: only text is served, since the model does not load with its vision tower: %s"
+            log.warning(line, self._name, fault.detail)
+        await groups.clear()
+        groups.leave_out_tower()
+        await self.spawn()
+        await self.inspect(groups.folder)
+        return await self._load_first_ranks()
 
     @property
     def _wants_standbys(self) -> bool:

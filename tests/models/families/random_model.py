@@ -29,6 +29,8 @@ class RandomModel:
     """If its tower is served: the heights and widths, in pixels, of three tiles to try it on."""
     image_inputs: Callable | None = None
     """Takes transformers' model, token ids and tiles, and gives the model's other inputs. See `vision.py`."""
+    processor: dict | None = None
+    """The `mm_processor_kwargs` under which an engine leaves those tiles as they are."""
 
     def build(self):
         text = copy.deepcopy(TOKENS | self.config)

@@ -62,6 +62,7 @@ def qwen_vision(config, **wrapper):
         "wrapper": {"vision_config": config, "image_token_id": IMAGE_TOKEN} | wrapper,
         "tiles": ((12, 20), (16, 4), (8, 12)),
         "image_inputs": qwen_inputs,
+        "processor": {"min_pixels": 1},
     }
 
 
@@ -73,6 +74,7 @@ def _smolvlm(model_type, wrapper, **fields):
         wrapper | {"image_token_id": IMAGE_TOKEN},
         tiles=((side, side),) * 3,
         image_inputs=square_inputs,
+        processor={"do_resize": False, "do_image_splitting": False},
         **fields,
     )
 
