@@ -16,6 +16,7 @@ from bulkhead.models.layers.attention import Attention
 from bulkhead.models.layers.embedding import Embedding
 from bulkhead.models.layers.head import LMHead
 from bulkhead.models.layers.rope import Rope
+from bulkhead.models.layers.vision.tower import Tower
 from bulkhead.models.protocol import ModelDefinition, Tick
 from bulkhead.models.quantization_config import with_quantization
 from bulkhead.settings import Settings
