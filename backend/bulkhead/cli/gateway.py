@@ -2,11 +2,13 @@
 
 import re
 import socket
+from functools import partial
 
 from bulkhead.cli.addresses import GRPC_ADDRESS, HOST
 from bulkhead.cli.arguments import Parser
 from bulkhead.cli.terminal import printable, show_warnings
 from bulkhead.errors import InvalidArgument
+from bulkhead.launch import traces
 from bulkhead.launch.api_key import KEY_VARIABLE, api_key, key_notice
 from bulkhead.launch.ports import reachable
 from bulkhead.values import number, show
@@ -22,11 +24,14 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--model", action="append", default=[], metavar="NAME", help=line)
     line = "how long open streams may go on after SIGTERM (default: %(default)s)"
     parser.add_argument("--exit-timeout-s", default="30", metavar="SECONDS", help=line)
+    line = "send OpenTelemetry spans there, by OTLP over HTTP"
+    parser.add_argument(traces.FLAG, metavar="URL", help=line)
     options = parser.parse(arguments)
     if not re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):[0-9]{1,5}", options.server):
         raise InvalidArgument(f"--server must be the HOST:PORT of Triton's gRPC, not {show(options.server)}")
     exit_timeout_s = number(0, 86_400)("--exit-timeout-s", options.exit_timeout_s)
-    key = api_key()
+    key, endpoint = api_key(), options.otlp_traces_endpoint
+    endpoint = None if endpoint is None else traces.check_endpoint(endpoint)
     show_warnings()
     # Imported here, so that --help needs no extra.
     from bulkhead.gateway.process import run
@@ -35,7 +40,8 @@ def main(arguments: list[str]) -> None:
         port = listener.getsockname()[1]
         lines = [f"Gateway to {options.server}", f"  OpenAI   http://{reachable(options.host, port)}/v1"]
         summary = printable("\n".join([*lines, *key_notice(options.host, port)]))
-        run(listener, options.server, options.model, key, exit_timeout_s, lambda: print(summary, flush=True))
+        on_ready = partial(print, summary, flush=True)
+        run(listener, options.server, options.model, key, exit_timeout_s, on_ready, endpoint)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -13,8 +13,8 @@ from bulkhead.cli.addresses import HOST, MODEL_NAME_HELP, PORTS
 from bulkhead.cli.arguments import Parser, normalize_settings
 from bulkhead.cli.serve_target import prepare_target
 from bulkhead.cli.terminal import WaitIndicator, say, show_warnings
-from bulkhead.errors import InvalidArgument
-from bulkhead.launch import Server, access, find_tritonserver
+from bulkhead.errors import BulkheadError, InvalidArgument
+from bulkhead.launch import Server, access, find_tritonserver, traces
 from bulkhead.launch.gateway import Gateway
 from bulkhead.launch.ports import claim_ports, reachable
 from bulkhead.values import number
@@ -35,9 +35,11 @@ def main(arguments: list[str]) -> None:
     ports = claim_ports(options.host, {name: port for name, port in wanted.items() if port is not None})
     gateway = None
     if "openai" in ports:
-        gateway = Gateway(
-            options.host, ports["openai"], reachable(options.host, ports["grpc"]), exit_timeout_s
+        grpc_address, endpoint = (
+            reachable(options.host, ports["grpc"]),
+            _take_traces_endpoint(options.settings),
         )
+        gateway = Gateway(options.host, ports["openai"], grpc_address, exit_timeout_s, endpoint)
     find_tritonserver()
     settings = normalize_settings(options.settings)
     models = prepare_target(options.target, options.name, settings, flags)
@@ -153,6 +155,16 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     options = parser.parse(arguments[:split])
     options.flags = arguments[split + 1 :]
     return options
+
+
+def _take_traces_endpoint(settings: dict[str, Any]) -> str | None:
+    """It is one of vLLM's keys, which are accepted with any value, so a wrong one only turns tracing off."""
+    url = settings.pop("otlp_traces_endpoint", None)
+    try:
+        return None if url is None else traces.check_endpoint(url)
+    except BulkheadError as error:
+        say(f"The gateway does not trace: {error.reason}")
+        return None
 
 
 def _read_flags(given: list[str]) -> tuple[list[str], float]:

@@ -39,6 +39,8 @@ class OpenRequest:
         """The Triton model that it waits for."""
         self.deadline = asyncio.timeout(BODY_TIMEOUT_S)
         self.abort_error: ApiError | None = None
+        self.error: tuple[int, str] | None = None
+        """The status and the code that it has failed with."""
         self.error_event: Callable[[ApiError], bytes] = ApiError.event
         """Ends a stream that has begun."""
         self._send = send
@@ -70,6 +72,7 @@ class Middleware:
             await self._handle(open_request, scope, receive)
         except Exception as error:
             api_error = api_error_for(error)
+            open_request.error = api_error.status, api_error.code
             # A client that has stopped reading is not waited for.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_ERROR_SEND_TIMEOUT_S):

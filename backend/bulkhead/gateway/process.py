@@ -6,9 +6,11 @@ import gc
 import signal
 import socket
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
 
 from bulkhead.client import AsyncClient
 from bulkhead.errors import Unavailable
@@ -38,14 +40,15 @@ def run(
     key: str | None,
     exit_timeout_s: float,
     on_ready: Callable[[], object],
+    traces_endpoint: str | None = None,
 ) -> None:
     """Serve on `listener`, in front of the Triton at `address`, until a signal ends it."""
 
-    async def main() -> None:
-        async with AsyncClient(address, timeout_s=REQUEST_TIMEOUT_S) as client:
+    async def main(connect: Callable[[], AsyncClient], wrap: Callable[[ASGIApp], ASGIApp]) -> None:
+        async with connect() as client:
             catalog = Catalog(client, models)
             middleware = Middleware(make_app(client, catalog), key)
-            server = _Server(_config(middleware))
+            server = _Server(_config(wrap(middleware)))
             tasks = [asyncio.create_task(_watch_models(catalog, middleware))]
 
             async def drain(timeout_s: float) -> None:
@@ -68,12 +71,18 @@ def run(
             for task in tasks:
                 task.cancel()
 
-    uvloop.run(main())
+    if traces_endpoint is None:
+        return uvloop.run(main(partial(AsyncClient, address, timeout_s=REQUEST_TIMEOUT_S), lambda app: app))
+    from bulkhead.gateway import tracing
+
+    with tracing.exporting_to(traces_endpoint) as tracer:
+        connect = partial(tracing.TracedClient, address, REQUEST_TIMEOUT_S, tracer)
+        uvloop.run(main(connect, partial(tracing.TracedApp, tracer=tracer)))
 
 
-def _config(middleware: Middleware) -> uvicorn.Config:
+def _config(app: ASGIApp) -> uvicorn.Config:
     return uvicorn.Config(
-        middleware,
+        app,
         interface="asgi3",
         # uvicorn's other parser puts no bound on a request's headers.
         http="h11",

@@ -12,6 +12,7 @@ from collections.abc import Callable
 import psutil
 
 from bulkhead.errors import DeadlineExceeded, Unavailable, Unsupported
+from bulkhead.launch import traces
 from bulkhead.launch.api_key import api_key
 from bulkhead.launch.ports import reachable
 from bulkhead.launch.process_scope import ProcessScope
@@ -26,7 +27,14 @@ _CLOSE_S = 5.0
 class Gateway:
     """`bulkhead gateway`, which does not outlive this process. Creating one only checks that it can run."""
 
-    def __init__(self, host: str, port: int, grpc_address: str, exit_timeout_s: float) -> None:
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        grpc_address: str,
+        exit_timeout_s: float,
+        traces_endpoint: str | None = None,
+    ) -> None:
         api_key()
         for module in ("fastapi", "uvicorn", "uvloop", "tritonclient"):
             if importlib.util.find_spec(module) is None:
@@ -36,6 +44,8 @@ class Gateway:
         # -P, so that no file in the working directory is taken for a module.
         self._command = [sys.executable, "-P", "-m", "bulkhead.cli", "gateway", f"--server={grpc_address}"]
         self._command += [f"--host={host}", f"--port={port}", f"--exit-timeout-s={exit_timeout_s}"]
+        if traces_endpoint:
+            self._command.append(f"{traces.FLAG}={traces_endpoint}")
         self._scope: ProcessScope | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._started = self._deadline = 0.0

@@ -1,0 +1,19 @@
+"""What a route is given."""
+
+from dataclasses import dataclass
+
+from bulkhead.client import AsyncClient
+from bulkhead.gateway.catalog import ModelCard, ServedModel
+from bulkhead.gateway.fields import Body
+
+
+@dataclass(frozen=True, slots=True)
+class Incoming:
+    """A request whose keys are known, with the model that it names."""
+
+    client: AsyncClient
+    target: ServedModel
+    card: ModelCard
+    body: Body
+    size: int
+    """Of the body, in bytes."""
