@@ -9,7 +9,7 @@ import torch
 from bulkhead.ipc.messages import Step
 from bulkhead.ipc.vision import ImageSpan, rope_shift
 from bulkhead.models.protocol import ImageInputs
-from bulkhead.worker.tile_store import mrope_positions
+from bulkhead.worker.tile_store import last_seen, mrope_positions
 from tests.models.ranks import Ranks, ints, prompts
 
 MEAN, STD = (0.4, 0.5, 0.6), (0.3, 0.25, 0.2)
@@ -86,7 +86,9 @@ class SeeingRanks(Ranks):
             )
         indices = torch.cat([torch.arange(span.first, span.first + span.count) for span in spans])
         rows = torch.cat([features[span.key][span.offset : span.offset + span.count] for span in spans])
-        return replace(batch, images=ImageInputs(spans, indices, rows, positions))
+        return replace(
+            batch, images=ImageInputs(spans, indices, rows, positions, torch.from_numpy(last_seen(step)))
+        )
 
 
 def see_on_cuda(folder, size, tiles):

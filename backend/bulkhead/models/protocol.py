@@ -34,6 +34,8 @@ class ImageInputs:
     """Their rows of `TileEncoding.features`. Only the first stage has them."""
     positions: Tensor | None = None
     """Under M-RoPE, int64 [tokens, 3]: the time, row and column of every token of the pass, text included."""
+    last_seen: Tensor | None = None
+    """Where an image's tokens see each other, int32 [tokens]: the last position that each token sees."""
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,15 @@ def mrope_positions(step: Step) -> NDArray[np.int64]:
     return positions
 
 
+def last_seen(step: Step) -> NDArray[np.int32]:
+    """Each token's own position, or that of its image's last token."""
+    spans = zip(step.positions, step.num_scheduled_tokens, strict=True)
+    positions = np.concatenate([np.arange(first, first + count, dtype=np.int32) for first, count in spans])
+    for span in step.image_spans:
+        positions[span.first : span.first + span.count] = positions[span.first + span.count - 1]
+    return positions
+
+
 @dataclass
 class _Entry:
     features: Tensor
@@ -108,7 +117,8 @@ class TileStore:
         indices = np.concatenate([np.arange(span.first, span.first + span.count) for span in spans])
         features = torch.cat(list(map(self._features, spans))) if self._encodes else None
         positions = upload(mrope_positions(step)) if self.spec.mrope else None
-        return ImageInputs(spans, upload(indices), features, positions)
+        ahead = upload(last_seen(step)) if self.spec.bidirectional else None
+        return ImageInputs(spans, upload(indices), features, positions, ahead)
 
     def _features(self, span: ImageSpan) -> Tensor:
         if span.key == _SCRATCH_KEY:

@@ -1,4 +1,4 @@
-"""Gemma 2, and the text side of Gemma 3."""
+"""Gemma 2, and the language model of Gemma 3."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 from bulkhead.models.config import Config
 from bulkhead.models.description import Description
 from bulkhead.models.families.base import Family
+from bulkhead.models.families.gemma_vision import gemma3_tower
 from bulkhead.models.families.llama import (
     ACTIVATIONS,
     read_attention,
@@ -88,7 +89,7 @@ def _read_gemma3_ropes(config: Config, head_size: int) -> tuple[Rope, Rope]:
 def gemma3_text(config: Config) -> Description:
     config.assume(**_DEFAULTS)
     config.only("attn_logit_softcapping", because="Gemma 3 does not cap its attention scores")
-    attention = with_head_norms(_read_attention(config), config)
+    attention = replace(with_head_norms(_read_attention(config), config), sees_whole_images=True)
     global_rope, local_rope = _read_gemma3_ropes(config, attention.head_size)
     period = config.size(config.spelling("sliding_window_pattern", "_sliding_window_pattern"), 6)
 
@@ -105,7 +106,7 @@ def gemma3_text(config: Config) -> Description:
 
 
 def gemma3(config: Config) -> Description:
-    """A checkpoint that also sees images. Its vision tower is left on disk."""
+    """A checkpoint that also sees images."""
     return replace(
         gemma3_text(config),
         prefixes=("model.language_model.", "language_model.model.", "language_model."),
@@ -115,6 +116,6 @@ def gemma3(config: Config) -> Description:
 
 FAMILIES = {
     "gemma2": Family("Gemma2", gemma2),
-    "gemma3": Family("Gemma3", gemma3, "text_config"),
+    "gemma3": Family("Gemma3", gemma3, "text_config", gemma3_tower),
     "gemma3_text": Family("Gemma3", gemma3_text),
 }

@@ -1,4 +1,4 @@
-"""The text side of Gemma 4."""
+"""The language model of Gemma 4."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,6 +7,7 @@ from functools import partial
 from bulkhead.models.config import Config
 from bulkhead.models.description import Description
 from bulkhead.models.families.base import Family
+from bulkhead.models.families.gemma_vision import gemma4_tower, gemma4_unified_tower
 from bulkhead.models.families.llama import (
     ACTIVATIONS,
     MAX_LAYERS,
@@ -56,6 +57,7 @@ _UNIFIED = _DEFAULTS | {
     "max_position_embeddings": 262_144,
     "sliding_window": 1024,
     "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
 }
 _OTHER_MODALITIES = r"(model\.)?(vision_tower|audio_tower|embed_vision|embed_audio|vision_embedder)\..*"
 
@@ -108,6 +110,8 @@ def _attention(config: Config, kind: str, shape: tuple[int, int], shared: bool) 
     attention = replace(
         attention, kv_heads=kv_heads, head_size=size, scale=1.0, window=window if kind == _SLIDING else 0
     )
+    if kind == _SLIDING and config.get("use_bidirectional_attention") == "vision":
+        attention = replace(attention, sees_whole_images=True)
     attention, modules = with_head_norms(attention, config), attention.qkv_modules
     keys_as_values = config.flag("attention_k_eq_v", False) and kind == _FULL
     if shared:
@@ -185,7 +189,15 @@ def _per_layer_inputs(config: Config, layers: int) -> PerLayerInputs | None:
     if not size:
         return None
     hidden, eps = config.size("hidden_size"), config.number("rms_norm_eps")
-    return PerLayerInputs(hidden_size=hidden, vocab_size=vocab_size, layers=layers, size=size, eps=eps)
+    pad = config.get("pad_token_id")
+    return PerLayerInputs(
+        hidden_size=hidden,
+        vocab_size=vocab_size,
+        layers=layers,
+        size=size,
+        eps=eps,
+        pad_token_id=pad if isinstance(pad, int) else 0,
+    )
 
 
 def _first_shared_cache(config: Config, kinds: list[str], storing: int) -> int:
@@ -204,7 +216,8 @@ def _unused(sharing: range) -> str:
 
 
 def gemma4_text(config: Config, defaults: Mapping[str, object] = _DEFAULTS) -> Description:
-    config.assume(**defaults)
+    # Here null is a value, which turns the unified models' default off.
+    config.assume(**{**defaults, **dict.fromkeys({"use_bidirectional_attention"} & set(config))})
     # With "vision", only the tokens of an image see later ones.
     config.only("use_bidirectional_attention", "vision", False)
     kinds = _layer_types(config)
@@ -235,13 +248,15 @@ def gemma4_text(config: Config, defaults: Mapping[str, object] = _DEFAULTS) -> D
 
 
 def gemma4(config: Config, defaults: Mapping[str, object] = _DEFAULTS) -> Description:
-    """A checkpoint that also sees images or hears sound. Those parts are left on disk."""
+    """A checkpoint that also sees images. Its part for sound is left on disk."""
     return replace(gemma4_text(config, defaults), prefixes=("model.language_model.", "language_model."))
 
 
 FAMILIES = {
-    "gemma4": Family("Gemma4", gemma4, "text_config"),
+    "gemma4": Family("Gemma4", gemma4, "text_config", gemma4_tower),
     "gemma4_text": Family("Gemma4", gemma4_text),
-    "gemma4_unified": Family("Gemma4Unified", partial(gemma4, defaults=_UNIFIED), "text_config"),
+    "gemma4_unified": Family(
+        "Gemma4Unified", partial(gemma4, defaults=_UNIFIED), "text_config", gemma4_unified_tower
+    ),
     "gemma4_unified_text": Family("Gemma4Unified", partial(gemma4_text, defaults=_UNIFIED)),
 }

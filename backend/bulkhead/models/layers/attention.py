@@ -40,6 +40,8 @@ class Attention(TokenMixer):
     """How many positions a token sees, its own included; 0 for all."""
     chunked: bool = False
     """The window does not slide: a token sees the positions since its last multiple."""
+    sees_whole_images: bool = False
+    """An image's tokens also see its later ones."""
     soft_cap: float = 0.0
     sinks: str | None = None
     """The tensor with a learned score for each head, which joins every softmax and has no value."""
@@ -144,7 +146,9 @@ class Attention(TokenMixer):
         context.kernels.rope_and_store(qkv, cache, batch, angles, self._head_norms, options)
         attended, queries = Hidden(context, self._attended), qkv[:, : self._attended.width]
         scoring = (self.scale, self.window, self.soft_cap, self.chunked, self._sinks)
-        context.kernels.attention(attended.tensor, queries, cache, batch, *scoring)
+        images = context.batch.images if self.sees_whole_images else None
+        last_seen = images.last_seen if images else None
+        context.kernels.attention(attended.tensor, queries, cache, batch, *scoring, last_seen)
         self._done(context)
         return attended
 

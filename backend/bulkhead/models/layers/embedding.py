@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from bulkhead.models.layers.base import Layer
 from bulkhead.models.layers.context import ForwardContext, LoadContext
@@ -55,9 +56,11 @@ class Embedding(Layer):
         self._out = context.add_buffer(self.buffer, self.size)
         super().load(context)
 
-    def embed(self, context: ForwardContext) -> Hidden:
+    def embed(self, context: ForwardContext, tokens: Tensor | None = None) -> Hidden:
+        """Of the batch's tokens, or of these in their place."""
+        tokens = context.batch.tokens if tokens is None else tokens
         x = Hidden(context, self._out)
-        context.kernels.embed(x.tensor, self.matrix, context.batch.tokens, self._first, self._scale)
+        context.kernels.embed(x.tensor, self.matrix, tokens, self._first, self._scale)
         if self.projection:
             x = self.projection(x)
         context.all_reduce(x.tensor)

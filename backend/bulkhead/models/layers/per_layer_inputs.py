@@ -21,6 +21,8 @@ class PerLayerInputs(Layer):
     layers: int
     size: int
     eps: float
+    pad_token_id: int = 0
+    """Its row of the table stands for the tokens of images."""
 
     table_module: str = "embed_tokens_per_layer"
     projection_module: str = "per_layer_model_projection"
@@ -51,7 +53,10 @@ class PerLayerInputs(Layer):
     def __call__(self, x: Hidden) -> Hidden:
         context, projected = x.context, self.projection(x).tensor
         context.kernels.group_norm(projected, projected, self._norm, self.size)
-        inputs = self.table.embed(context)
+        tokens, images = context.batch.tokens, context.batch.images
+        inputs = self.table.embed(
+            context, tokens.index_fill(0, images.indices, self.pad_token_id) if images else None
+        )
         context.kernels.add(inputs.tensor, projected)
         return inputs
 

@@ -153,6 +153,14 @@ class WeightLoader:
         reader = PlainReader(entry, range(inputs), self._plain_encoding(entry.dtype))
         return StoredSlice(WeightSlice.of_rows(module, (outputs, inputs), range(outputs)), reader)
 
+    def open_parameter(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> StoredSlice:
+        """All of a tensor that belongs to no module, as a matrix with a row for each of its last vectors."""
+        flat = (math.prod(shape[:-1]), shape[-1])
+        entry = self._checkpoint.take(self._stored_name(name), shape).reshaped(flat)
+        outputs, inputs = flat[::-1] if transposed else flat
+        reader = PlainReader(entry, range(inputs), self._plain_encoding(entry.dtype), transposed)
+        return StoredSlice(WeightSlice.of_rows(name, (outputs, inputs), range(outputs)), reader)
+
     def _source(self, piece: WeightSlice) -> Checkpoint:
         return MemberCheckpoint(self._checkpoint, piece.member) if piece.member else self._checkpoint
 
