@@ -1,7 +1,8 @@
 """The forms that a prompt can take."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, TypedDict
 
 
@@ -34,3 +35,11 @@ class TextPair:
 
     first: str
     second: str
+
+
+def as_prompts(prompts: Any) -> list[Any]:
+    """A text, a chat or a list of ids is one prompt."""
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        return [prompts]
+    listed = list(prompts)
+    return [listed] if listed and isinstance(listed[0], Integral) else listed

@@ -16,7 +16,7 @@ PoolingTask = Literal["embed", "score", "classify"]
 _IN_WORDS: dict[str, str] = {
     "generate": "generate text",
     "embed": "embed",
-    "score": "score or rerank",
+    "score": "rerank (score)",
     "classify": "classify",
 }
 
@@ -30,6 +30,11 @@ class PoolingParams(Struct, frozen=True):
     """False gives a head's logits. None follows the model's settings."""
     truncate_prompt_tokens: int | None = None
     """Cut a text to so many tokens, or with -1 to the model's length."""
+    max_tokens_per_doc: int | None = None
+    """Cut the second text of a pair to so many tokens first."""
+
+
+POOLING_KEYS = PoolingParams.__struct_fields__[1:]
 
 
 class Ranked(NamedTuple):
@@ -38,10 +43,13 @@ class Ranked(NamedTuple):
     score: float
 
 
+def can_do(tasks: Sequence[str]) -> str:
+    return "it can " + (" and ".join(_IN_WORDS.get(task, task) for task in tasks) or "do nothing as it is")
+
+
 def unsupported_task(task: Task, tasks: Sequence[str], because: str | None = None) -> Unsupported:
-    can = " and ".join(_IN_WORDS.get(each, each) for each in tasks) or "do nothing as it is"
     reason = f" ({because})" if because else ""
-    return Unsupported(f"this model cannot {_IN_WORDS[task]}{reason}; it can {can}")
+    return Unsupported(f"this model cannot {_IN_WORDS[task]}{reason}; {can_do(tasks)}")
 
 
 def text_pairs(

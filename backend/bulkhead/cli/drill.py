@@ -50,8 +50,18 @@ def main(arguments: list[str]) -> int:
     info = drill.info
     ranks = f"{_count(info.ranks, 'rank')} with{'' if drill.has_standbys else 'out'} standbys"
     show(one_line(f"{options.model} on {info.device}, {ranks}"))
-    show(f"{_count(streams, 'stream')}, each with {context:,} tokens of context and {drill.tokens:,} new\n")
-    show(table([("fault", "noticed in", "clients paused", "action", "text"), *map(_row, outcomes)]))
+    work = f"{context:,} tokens of context and {drill.tokens:,} new"
+    if not drill.generates:
+        work = f"{drill.tokens:,} texts of {context:,} tokens"
+    show(f"{_count(streams, 'stream')}, each with {work}\n")
+    show(
+        table(
+            [
+                ("fault", "noticed in", "clients paused", "action", "text" if drill.generates else "answers"),
+                *map(_row, outcomes),
+            ]
+        )
+    )
     for error in dict.fromkeys(str(error) for outcome in outcomes for error in outcome.errors):
         say(f"bulkhead drill: {one_line(error)}")
     return 1 if any(outcome.errors or outcome.differing for outcome in outcomes) else 0

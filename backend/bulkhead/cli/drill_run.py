@@ -3,7 +3,7 @@
 import itertools
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from signal import Signals
@@ -11,16 +11,20 @@ from typing import Self, TypeVar
 
 import psutil
 
+from bulkhead.cli.drill_texts import TextStream
 from bulkhead.cli.terminal import WaitIndicator
 from bulkhead.client import Answer, Call, Client, Metrics, Request, fetch_metrics
 from bulkhead.errors import BulkheadError, DeadlineExceeded, InvalidArgument, Unavailable
 from bulkhead.launch import Server
 from bulkhead.supervisor.incidents.reports import Incident, list_reports, read_report
+from bulkhead.tasks import PoolingTask
 
 T = TypeVar("T")
+Stream = Call | TextStream
 
 _INITIAL_TOKENS = 64
 _MIN_TOKENS = 16
+_INITIAL_TEXTS, _MAX_TEXTS = 4, 1 << 14
 _MIN_DECODE_S = 1.0
 """Streams must last this long, so that a signal surely finds them open."""
 _ROUND_TIMEOUT_S = 1800.0
@@ -46,7 +50,12 @@ class Drill:
         (model,) = server.loaded()
         self._server, self._reports, self._name = server, reports, model.name
         self.info = model.info
-        self._max_tokens = self.info.max_model_len - context
+        self.generates = "generate" in self.info.tasks
+        self._max_tokens = self.info.max_model_len - context if self.generates else _MAX_TEXTS
+        if not self.generates and context > self.info.max_model_len:
+            raise InvalidArgument(
+                f"this model takes {self.info.max_model_len:,} tokens; lower --context to that"
+            )
         if self._max_tokens < _MIN_TOKENS:
             raise InvalidArgument(
                 f"this model takes {self.info.max_model_len:,} tokens and the streams need {_MIN_TOKENS} "
@@ -55,7 +64,8 @@ class Drill:
         # Token ids give every model the exact length, and streams no prefix in common.
         draw, ids = random.Random(0), range(self.info.vocab_size // 2)
         self._prompts = [draw.choices(ids, k=context) for _ in range(streams)]
-        self.tokens = min(_INITIAL_TOKENS, self._max_tokens)
+        self.tokens = min(_INITIAL_TOKENS, self._max_tokens) if self.generates else _INITIAL_TEXTS
+        """In each stream. For a model that does not generate, these are texts."""
         page = self._wait("Waiting for the metrics", self._metrics_if_up, _REPORT_TIMEOUT_S)
         self.has_standbys = bool(page.rank_pids(model.name, "standby"))
         self._expected: list[Answer] = []
@@ -114,8 +124,10 @@ class Drill:
             errors=errors,
         )
 
-    def _submit(self) -> list[Call]:
+    def _submit(self) -> list[Stream]:
         """Every second stream is greedy, and the others sample from a seed."""
+        if not self.generates:
+            return [TextStream(self._client, self._texts(prompt)) for prompt in self._prompts]
         shared = {"max_tokens": self.tokens, "ignore_eos": True}
         return [
             self._client.submit(
@@ -124,12 +136,17 @@ class Drill:
             for index, prompt in enumerate(self._prompts)
         ]
 
-    def _all_started(self, calls: list[Call]) -> bool:
+    def _texts(self, prompt: list[int]) -> Iterator[Request]:
+        task: PoolingTask = "embed" if "embed" in self.info.tasks else "classify"
+        for turn in range(self.tokens):
+            yield Request(prompt[turn % len(prompt) :] + prompt[: turn % len(prompt)], task=task)
+
+    def _all_started(self, calls: list[Stream]) -> bool:
         # Where there is no room for all streams at once, the first must not end while we wait for the last.
         counts = [call.answer.num_tokens for call in calls]
         return min(counts) >= 2 or max(counts) >= self.tokens // 2 or any(call.done for call in calls)
 
-    def _finish(self, doing: str, calls: list[Call]) -> None:
+    def _finish(self, doing: str, calls: list[Stream]) -> None:
         self._wait(doing, lambda: all(call.done for call in calls))
 
     def _metrics_if_up(self) -> Metrics | None:

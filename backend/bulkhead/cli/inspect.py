@@ -71,6 +71,8 @@ def _inspect(settings: Settings, gpu_bytes: int) -> dict[str, Any]:
     ranks, stages = footprint.fewest_gpus(configs, settings, whole, gpu_bytes, length) or (None, None)
     return {
         "implementation": definition.implementation,
+        "tasks": list(whole.tasks),
+        "input_modalities": ["text", "image"] if definition.sizes.vision else ["text"],
         "dtype": definition.dtype,
         "max_model_len": longest,
         "weight_bytes": whole.weight_bytes,
@@ -99,16 +101,18 @@ def _rows(report: dict[str, Any]) -> list[tuple[str, str]]:
             if report[key] > 1
         ]
         gpus = f"{report['gpus']} for the model and {sequence}{':' if flags else ''}{''.join(flags)}"
+    cache = (
+        f"{report['cache_bytes_per_token'] / 1024:,.1f} KiB a token; "
+        f"{show_bytes(report['cache_bytes_per_sequence'])} for {sequence}"
+    )
     state, images = report["state_bytes_per_sequence"], report["image_bytes"]
     return [
         ("Served", _IMPLEMENTATIONS[report["implementation"]]),
+        ("Tasks", ", ".join(report["tasks"])),
+        ("Input", " and ".join(report["input_modalities"])),
         ("Context", f"up to {report['max_model_len']:,} tokens"),
         ("Weights", show_bytes(report["weight_bytes"])),
-        (
-            "Cache",
-            f"{report['cache_bytes_per_token'] / 1024:,.1f} KiB a token; "
-            f"{show_bytes(report['cache_bytes_per_sequence'])} for {sequence}",
-        ),
+        ("Cache", cache if report["cache_bytes_per_token"] else "none"),
         ("State", f"{show_bytes(state)} a sequence" if state else "none"),
         *([("Images", f"{show_bytes(images)} in each rank, for the largest and a cache")] if images else []),
         (f"GPUs of {report['gpu_bytes'] / 2**30:g} GB", gpus),

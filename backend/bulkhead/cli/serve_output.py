@@ -12,8 +12,15 @@ from bulkhead.launch import Server, access
 from bulkhead.launch.api_key import key_notice
 from bulkhead.launch.gateway import Gateway
 from bulkhead.server.launcher_channel import LOG_MARK, LoadReport
+from bulkhead.tasks import Task
 
 _LOG_LINE = re.compile(r"([IWE])\d{4} (\d\d:\d\d:\d\d)\.\d+ \d+ \S+\] (.*)")
+_FIRST_REQUESTS: dict[Task, dict[str, object]] = {
+    "generate": {"text_input": "The capital of France is", "max_tokens": 20, "temperature": 0},
+    "embed": {"embedding_request": json.dumps({"input": "Paris is the capital of France."})},
+    "score": {"score_request": json.dumps({"query": "Where is Paris?", "document": "Paris is in France."})},
+    "classify": {"classification_request": json.dumps({"input": "I loved Paris."})},
+}
 
 
 class LogFilter:
@@ -72,7 +79,7 @@ def summarize(server: Server, gateway: Gateway | None, restricted: bool) -> None
         lines.append(f"Model control, shared memory, logging and tracing {way}.")
     if models:
         url = f"http://{server.http_address}/v2/models/{quote(models[0].name)}/generate"
-        body = json.dumps({"text_input": "The capital of France is", "max_tokens": 20, "temperature": 0})
+        body = json.dumps(_FIRST_REQUESTS[next(iter(models[0].info.tasks), "generate")])
         # Without -g, curl takes the brackets of an IPv6 address for a range.
         curl = ["curl", "-g"] if "[" in url else ["curl"]
         lines += ["Try:", "  " + shlex.join([*curl, url, "-d", body])]
@@ -84,7 +91,9 @@ def _describe(model: LoadReport) -> str:
     ranks = "1 rank" if info.ranks == 1 else f"{info.ranks} ranks"
     if model.standby:
         ranks += " with standby"
+    cache = f", KV cache {info.kv_tokens:,} tokens" if info.kv_tokens else ""
+    tasks = "" if info.tasks[:1] == ("generate",) else f", tasks: {', '.join(info.tasks)}"
     return (
         f"{model.name} on {info.device}, {ranks}, {info.weight_bytes / 2**20:,.0f} MiB of weights, "
-        f"context {info.max_model_len:,} tokens, KV cache {info.kv_tokens:,} tokens"
+        f"context {info.max_model_len:,} tokens{cache}{tasks}"
     )

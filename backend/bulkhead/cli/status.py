@@ -81,7 +81,8 @@ def _row(model: str, before: Reading | None, now: Reading) -> tuple[str, ...]:
         return model, "stub dead", *_NO_FIGURES, _restarts(page, model)
     speed = "-"
     if before:
-        then, total = (seen.page.total("vllm:generation_tokens_total", model=model) for seen in (before, now))
+        counter = "vllm:prompt_tokens_total" if _is_encoder(page, model) else "vllm:generation_tokens_total"
+        then, total = (seen.page.total(counter, model=model) for seen in (before, now))
         speed = f"{max(0.0, total - then) / (now.time - before.time):,.0f}"
     return (
         model,
@@ -91,10 +92,14 @@ def _row(model: str, before: Reading | None, now: Reading) -> tuple[str, ...]:
             for role in ("active", "standby")
         ),
         *(f"{page.total(f'bulkhead_requests_{part}', model=model):,.0f}" for part in ("running", "waiting")),
-        _cache_use(page, model),
+        "-" if _is_encoder(page, model) else _cache_use(page, model),
         speed,
         _restarts(page, model),
     )
+
+
+def _is_encoder(page: Metrics, model: str) -> bool:
+    return [blocks for _, blocks in page.series("bulkhead_kv_cache_blocks", model=model)][:1] == [0]
 
 
 def _cache_use(page: Metrics, model: str) -> str:

@@ -7,11 +7,12 @@ from typing import Self
 import grpc
 
 from bulkhead.client.answer import Answer, Chunk
+from bulkhead.client.pooling import AsyncPoolingCalls
 from bulkhead.client.request import Request
 from bulkhead.client.wire import CHANNEL_OPTIONS, LARGE_BYTES, read_chunk, streaming_method, transport_error
 
 
-class AsyncClient:
+class AsyncClient(AsyncPoolingCalls):
     def __init__(self, address: str = "127.0.0.1:8001", model: str = "llm", timeout_s: float = 600.0) -> None:
         self.address, self.model, self.timeout_s = address, model, timeout_s
         self.channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)

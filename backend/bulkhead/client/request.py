@@ -14,14 +14,15 @@ from bulkhead.errors import (
     InvalidArgument,
 )
 from bulkhead.image_sources import is_pil_image, split_prompt
-from bulkhead.prompts import Chat, Prompt
+from bulkhead.prompts import Chat, Prompt, TextPair
+from bulkhead.tasks import PoolingTask
 
 _ALWAYS_RETURNED = ("finish_reason", "num_input_tokens", "num_output_tokens")
 
 
 @dataclass(frozen=True)
 class Request:
-    prompt: Prompt
+    prompt: Prompt | TextPair
     sampling: Mapping[str, Any] = field(default_factory=dict)
     stream: bool = True
     returns: Sequence[str] = ()
@@ -34,6 +35,8 @@ class Request:
     """In logprobs, a token that is part of a character also has its `bytes`."""
     tokenize: Mapping[str, bool] | None = field(default=None, kw_only=True)
     """Only tokenize the prompt, or decode its ids. It may hold `add_special_tokens` and `token_names`."""
+    task: PoolingTask | None = field(default=None, kw_only=True)
+    """Ask for a JSON list of numbers in place of text. `sampling` then holds the `pooling_params`."""
 
     def message(self, model: str) -> Any:
         message = service_pb2.ModelInferRequest(model_name=self.model or model)
@@ -54,7 +57,9 @@ class Request:
         if images:
             elements = (_element(image if isinstance(image, str) else _base64(image)) for image in images)
             add("image", "BYTES", len(images), b"".join(elements))
-        if self.embed:
+        if self.task:
+            add_json(*_pooling_input(self.task, prompt, self.sampling))
+        elif self.embed:
             dimensions = self.sampling.get("dimensions")
             pooling = {} if dimensions is None else {"dimensions": [dimensions]}
             add_json("embedding_request", {"input": prompt, "pooling_params": pooling})
@@ -67,7 +72,7 @@ class Request:
                 add("prompt_token_ids", "INT32", len(prompt), struct.pack(f"<{len(prompt)}i", *prompt))
             except struct.error:
                 raise InvalidArgument("the prompt's token ids must be 32-bit integers") from None
-        if not self.embed:
+        if not (self.embed or self.task):
             add_json("sampling_parameters", dict(self.sampling))
             add("stream", "BOOL", 1, bytes([self.stream]))
             add("exclude_input_in_output", "BOOL", 1, b"\1")
@@ -80,6 +85,16 @@ class Request:
         if self.logprob_bytes:
             message.parameters["logprob_bytes"].bool_param = True
         return message
+
+
+def _pooling_input(task: PoolingTask, prompt: Any, params: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    rest = {"pooling_params": dict(params)}
+    if task == "score":
+        if not isinstance(prompt, TextPair):
+            raise InvalidArgument("a score needs a TextPair of a query and a document")
+        return "score_request", {"query": prompt.first, "document": prompt.second} | rest
+    text = {"text": prompt.first, "text_pair": prompt.second} if isinstance(prompt, TextPair) else prompt
+    return "embedding_request" if task == "embed" else "classification_request", {"input": text} | rest
 
 
 def _element(text: str) -> bytes:

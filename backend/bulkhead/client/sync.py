@@ -7,6 +7,7 @@ from typing import Any, Self
 import grpc
 
 from bulkhead.client.answer import Answer, Chunk
+from bulkhead.client.pooling import PoolingCalls
 from bulkhead.client.request import Request
 from bulkhead.client.wire import CHANNEL_OPTIONS, read_chunk, streaming_method, transport_error
 from bulkhead.errors import BulkheadError, Cancelled, Unavailable
@@ -76,7 +77,7 @@ class Call:
             self._changed.notify_all()
 
 
-class Client:
+class Client(PoolingCalls):
     def __init__(self, address: str = "127.0.0.1:8001", model: str = "llm", timeout_s: float = 600.0) -> None:
         self.address, self.model, self.timeout_s = address, model, timeout_s
         self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)

@@ -12,14 +12,15 @@ import msgspec
 from bulkhead import values
 from bulkhead.engine.core.stats import ModelInfo, RequestRecord, Stats
 from bulkhead.engine.engine_thread import EngineThread
-from bulkhead.engine.outputs.collector import OutputCollector, as_prompts, collect
+from bulkhead.engine.inputs.tokenization import Tokenization
+from bulkhead.engine.outputs.collector import OutputCollector, collect
 from bulkhead.engine.outputs.pooling import check_params
 from bulkhead.engine.request import Listener, RequestState
 from bulkhead.errors import BulkheadError, Cancelled, InvalidArgument, Unavailable, Unsupported
 from bulkhead.files import locate, path_text
 from bulkhead.libraries import explaining_failure, find_mismatches
 from bulkhead.outputs import RequestOutput
-from bulkhead.prompts import Prompt, TextPair
+from bulkhead.prompts import Prompt, TextPair, as_prompts
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.settings import Settings, parse_settings
 from bulkhead.tasks import PoolingParams, Ranked, Task, ranking, read_top_n, text_pairs, unsupported_task
@@ -140,6 +141,14 @@ class Engine:
         request.pooling = params
         return self._enqueue(request)
 
+    def submit_tokenization(
+        self, prompt: Prompt, options: Tokenization, listener: Listener, *, request_id: str | None = None
+    ) -> str:
+        """As `submit`. The one sample has the ids of a text or a chat, or else the text of ids."""
+        request = self._new_request(prompt, _DEFAULTS, listener, request_id, stream=False)
+        request.tokenization = options
+        return self._enqueue(request)
+
     def _require(self, task: Task) -> None:
         if task not in self.info.tasks:
             because = self._model.preprocessor.pooling.refusal if task == "embed" else None
@@ -242,10 +251,11 @@ class Engine:
         *,
         use_activation: bool | None = None,
         truncate_prompt_tokens: int | None = None,
+        max_tokens_per_doc: int | None = None,
         progress: bool = False,
     ) -> list[float]:
         """How well each document suits its query. There is one query for all, or one for each."""
-        params = PoolingParams("score", None, use_activation, truncate_prompt_tokens)
+        params = PoolingParams("score", None, use_activation, truncate_prompt_tokens, max_tokens_per_doc)
         return [output.scores[0] for output in self._pool(text_pairs(queries, documents), params, progress)]
 
     def rerank(

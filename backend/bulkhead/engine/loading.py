@@ -17,6 +17,7 @@ from bulkhead.libraries import explaining_failure
 from bulkhead.settings import Settings
 from bulkhead.settings.generation import load_defaults
 from bulkhead.supervisor.supervisor import Supervisor
+from bulkhead.tasks import can_do
 from bulkhead.tool_calls import special_markers
 
 
@@ -59,8 +60,11 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
 
     sizes, length = inspected.model, loaded.max_model_len
     images = load_image_preprocessor(settings, folder, tokenizer, inspected, loaded)
+    pooling, tasks = loaded.pooling, loaded.pooling.tasks(loaded.generates, settings.asked_task)
+    if isinstance(images, str):
+        images += f" ({can_do(tasks)})"
     preprocessor = InputPreprocessor(settings, folder, tokenizer, sizes.vocab_size, length, images)
-    preprocessor.pooling = pooling = loaded.pooling
+    preprocessor.pooling = pooling
     info = ModelInfo(
         device=inspected.device,
         ranks=len(supervisor.active_pids),
@@ -70,7 +74,7 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
         weight_bytes=loaded.weight_bytes,
         kv_bytes=loaded.kv_bytes,
         state_bytes=loaded.state_bytes,
-        tasks=pooling.tasks(loaded.generates, settings.asked_task),
+        tasks=tasks,
         labels=pooling.classifier.labels if pooling.classifier else (),
         sampling_defaults=load_defaults(
             settings.generation_config, settings.override_generation_config, folder

@@ -20,6 +20,7 @@ from bulkhead.gateway.incoming import Incoming
 from bulkhead.gateway.middleware import OpenRequest
 from bulkhead.gateway.offload import offload
 from bulkhead.gateway.openai import chat, completions, embeddings, tokens
+from bulkhead.gateway.pooling import classify, scores
 from bulkhead.gateway.replies import json_response
 from bulkhead.gateway.responses import route as responses
 from bulkhead.values import show
@@ -53,7 +54,7 @@ def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
         return Incoming(client, target, await catalog.card_for_request(target.model), body, size)
 
     async def only_model() -> str | None:
-        """vLLM's tokenizer routes need no `model`."""
+        """vLLM's own routes need no `model`."""
         names = await catalog.names()
         return names[0] if len(names) == 1 else None
 
@@ -65,6 +66,10 @@ def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
             "owned_by": "bulkhead",
             "parent": None if target.adapter is None else target.model,
             "max_model_len": card.max_model_len,
+            "tasks": card.tasks
+            if target.adapter is None
+            else [task for task in card.tasks if task == "generate"],
+            "input_modalities": ["text", "image"] if card.max_images else ["text"],
         }
 
     @app.post("/v1/completions")
@@ -105,8 +110,27 @@ def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
 
     @app.post("/v1/embeddings")
     async def post_embeddings(request: Request) -> Response:
-        return await embeddings.embed(
-            client, *await read_request(request, embeddings.KEYS, embeddings.NO_OP_VALUES)
+        return await embeddings.embed(await read_incoming(request, embeddings.KEYS, embeddings.NO_OP_VALUES))
+
+    @app.post("/rerank")
+    @app.post("/v2/rerank")
+    @app.post("/v1/rerank")
+    async def post_rerank(request: Request) -> Response:
+        return await scores.rerank(
+            await read_incoming(request, scores.RERANK_KEYS, scores.NO_OP_VALUES, await only_model())
+        )
+
+    @app.post("/score")
+    @app.post("/v1/score")
+    async def post_score(request: Request) -> Response:
+        return await scores.score(
+            await read_incoming(request, scores.SCORE_KEYS, scores.NO_OP_VALUES, await only_model())
+        )
+
+    @app.post("/classify")
+    async def post_classify(request: Request) -> Response:
+        return await classify.classify(
+            await read_incoming(request, classify.KEYS, classify.NO_OP_VALUES, await only_model())
         )
 
     @app.get("/v1/models")

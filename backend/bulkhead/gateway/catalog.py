@@ -38,6 +38,9 @@ class ModelCard(msgspec.Struct):
     reason: str = ""
     special_markers: dict[str, int] = {}
     sampling_defaults: SamplingDefaults = msgspec.field(default_factory=SamplingDefaults)
+    tasks: list[str] = msgspec.field(default_factory=lambda: ["generate", "embed"])
+    labels: list[str] = []
+    max_images: int = 0
     outputs: frozenset[str] = frozenset()
     """From Triton's metadata. An older server has fewer, as may a `config.pbtxt` that is not completed."""
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from bulkhead.client import AsyncClient
 from bulkhead.gateway.catalog import ModelCard, ServedModel
 from bulkhead.gateway.fields import Body
+from bulkhead.tasks import Task, unsupported_task
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,3 +18,7 @@ class Incoming:
     body: Body
     size: int
     """Of the body, in bytes."""
+
+    def require(self, task: Task) -> None:
+        if task not in self.card.tasks:
+            raise unsupported_task(task, self.card.tasks)

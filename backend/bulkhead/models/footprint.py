@@ -19,6 +19,7 @@ from bulkhead.models.parallel import Shard
 from bulkhead.models.protocol import ModelDefinition
 from bulkhead.models.registry import open_model
 from bulkhead.settings import Settings
+from bulkhead.tasks import Task
 from bulkhead_kernels.operands import PLAIN_DTYPES, Allocate, Matrix, WeightSpec
 from bulkhead_kernels.reference import ReferenceKernels
 
@@ -59,6 +60,7 @@ class Footprint:
     """Each with its bytes for a token."""
     state_bytes: int
     notes: tuple[str, ...]
+    tasks: tuple[Task, ...]
     image_bytes: int = 0
     """What each process of the first stage keeps for tiles and for encoding the largest."""
 
@@ -89,7 +91,8 @@ def measure(definition: ModelDefinition, settings: Settings, ranks: int = 1) -> 
     state_bytes = sum(spec.size for spec in weights.state_specs) * torch.float32.itemsize
     caches = [(spec, token_bytes(spec)) for spec in weights.cache_specs]
     image_bytes = _image_numbers(definition.sizes.vision, settings) * kernels.dtype.itemsize
-    return Footprint(weight_bytes.total, caches, state_bytes, tuple(loader.notes), image_bytes)
+    tasks = loader.pooling.tasks(loader.generates, settings.asked_task)
+    return Footprint(weight_bytes.total, caches, state_bytes, tuple(loader.notes), tasks, image_bytes)
 
 
 def _image_numbers(spec: VisionSpec | None, settings: Settings) -> int:

@@ -227,8 +227,9 @@ def _score_activation(whole: Config, configs: ConfigFiles) -> HeadActivation:
     ]
     if "config_sentence_transformers.json" in configs:
         places.insert(0, (configs.load("config_sentence_transformers.json"), "activation_fn"))
-    for config, key in [(config, key) for config, key in places if _torch_class(config, key)]:
-        if (name := _torch_class(config, key)) not in _SCORE_ACTIVATIONS:
-            raise config.unsupported(key, f"what works: {', '.join(_SCORE_ACTIVATIONS)}")
-        return _SCORE_ACTIVATIONS[name]
+    for config, key in places:
+        if name := _torch_class(config, key):
+            if name not in _SCORE_ACTIVATIONS:
+                raise config.unsupported(key, f"what works: {', '.join(_SCORE_ACTIVATIONS)}")
+            return _SCORE_ACTIVATIONS[name]
     return "sigmoid"

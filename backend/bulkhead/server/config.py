@@ -25,6 +25,8 @@ INPUTS = {
     "prompt_token_ids": ("TYPE_INT32", -1),
     "messages": ("TYPE_STRING", 1),
     "embedding_request": ("TYPE_STRING", 1),
+    "score_request": ("TYPE_STRING", 1),
+    "classification_request": ("TYPE_STRING", 1),
     "image": ("TYPE_STRING", -1),
     "describe": ("TYPE_BOOL", 1),
     "tokenize": ("TYPE_BOOL", 1),

@@ -11,12 +11,25 @@ from bulkhead import limits, values
 from bulkhead.answer_size import too_large
 from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.errors import InvalidArgument, Unsupported
-from bulkhead.prompts import Chat, Prompt
+from bulkhead.prompts import Chat, Prompt, TextPair
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.server.config import OPTIONAL_OUTPUTS
+from bulkhead.tasks import PoolingParams, PoolingTask
 
 _FLAGS = {f"return_{name}": name for name in OPTIONAL_OUTPUTS}
 _SAMPLING_KEYS = (*SamplingParams.__struct_fields__, "guided_decoding")
+_POOLING_INPUTS: dict[str, tuple[PoolingTask, tuple[str, ...]]] = {
+    "embedding_request": ("embed", ("dimensions",)),
+    "score_request": ("score", ("use_activation", "max_tokens_per_doc")),
+    "classification_request": ("classify", ("use_activation",)),
+}
+"""Each one's task, and the keys of `pooling_params` that only it has."""
+_POOLING_READERS: dict[str, values.Reader] = {
+    "dimensions": values.integer(1),
+    "use_activation": values.boolean,
+    "truncate_prompt_tokens": values.integer(-1),
+    "max_tokens_per_doc": values.integer(1),
+}
 ECHO_ADVICE = "it has the prompt before each sample, so set exclude_input_in_output to true"
 
 log = logging.getLogger("bulkhead")
@@ -48,9 +61,9 @@ class GenerationRequest:
 
 
 @dataclass(frozen=True, slots=True)
-class EmbeddingRequest:
-    prompt: str | list[int]
-    dimensions: int | None
+class PoolingRequest:
+    prompt: str | list[int] | TextPair
+    params: PoolingParams
     response_format: ResponseFormat
 
 
@@ -65,7 +78,7 @@ class DescribeRequest:
     """A question about the model, which computes nothing."""
 
 
-def read_request(request: Any) -> GenerationRequest | EmbeddingRequest | TokenizeRequest | DescribeRequest:
+def read_request(request: Any) -> GenerationRequest | PoolingRequest | TokenizeRequest | DescribeRequest:
     arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
     if _flag(arrays, "describe", False):
         return DescribeRequest()
@@ -73,12 +86,14 @@ def read_request(request: Any) -> GenerationRequest | EmbeddingRequest | Tokeniz
     returns = tuple(_FLAGS[name] for name in arrays if name in _FLAGS and _flag(arrays, name, False))
     parameters = _read_parameters(request, needed="sampling_parameters" not in arrays)
     logprob_bytes = values.boolean("logprob_bytes", parameters.pop("logprob_bytes", False))
-    if "embedding_request" in arrays:
+    if pooled := [name for name in _POOLING_INPUTS if name in arrays]:
+        if len(pooled) > 1:
+            raise InvalidArgument(f"a request cannot have both {pooled[0]} and {pooled[1]}")
         if images:
             raise Unsupported("images serve only to generate text; remove the image input")
         if _read_params(arrays, parameters).lora_name:
-            raise Unsupported("embeddings come from the base model alone; remove lora_name")
-        return _read_embedding(_bytes(arrays, "embedding_request"), returns)
+            raise Unsupported("embeddings and scores come from the base model alone; remove lora_name")
+        return _read_pooling(pooled[0], _bytes(arrays, pooled[0]), returns)
 
     plain = _read_prompt(arrays)
     prompt: Any = {"prompt": plain, "multi_modal_data": {"image": images}} if images else plain
@@ -198,21 +213,33 @@ def _read_tokenization(parameters: dict[str, Any]) -> Tokenization:
     return Tokenization(**{key: values.boolean(key, value) for key, value in given.items()})
 
 
-def _read_embedding(data: bytes, returns: tuple[str, ...]) -> EmbeddingRequest:
-    what = "embedding_request"
-    fields = _fields(what, limits.parse_json(data, what), "input", "pooling_params")
+def _read_pooling(what: str, data: bytes, returns: tuple[str, ...]) -> PoolingRequest:
+    task, keys = _POOLING_INPUTS[what]
+    text_keys = ("query", "document") if task == "score" else ("input",)
+    fields = _fields(what, limits.parse_json(data, what), *text_keys, "pooling_params")
     prompt = fields.get("input")
-    if not isinstance(prompt, str | list):
+    if task == "score":
+        prompt = _read_pair(what, fields, *text_keys)
+    elif task == "classify" and isinstance(prompt, dict):
+        pair = _fields(f"{what}.input", prompt, "text", "text_pair")
+        prompt = _read_pair(f"{what}.input", pair, "text", "text_pair")
+    elif not isinstance(prompt, str | list):
         raise values.wrong(f"{what}.input", "text or a list of token ids", prompt)
-    pooling = _fields("pooling_params", fields.get("pooling_params") or {}, "dimensions")
-    dimensions = pooling.get("dimensions")
-    if isinstance(dimensions, list) and len(dimensions) == 1:
-        (dimensions,) = dimensions
-    if dimensions is not None:
-        dimensions = values.integer(1)("pooling_params.dimensions", dimensions)
-    return EmbeddingRequest(
-        prompt, dimensions, ResponseFormat(tuple(name for name in returns if name.startswith("num_")))
-    )
+    given = _fields("pooling_params", fields.get("pooling_params") or {}, *keys, "truncate_prompt_tokens")
+    if isinstance(dimensions := given.get("dimensions"), list) and len(dimensions) == 1:
+        given["dimensions"] = dimensions[0]
+    read = {
+        key: _POOLING_READERS[key](f"pooling_params.{key}", v) for key, v in given.items() if v is not None
+    }
+    response_format = ResponseFormat(tuple(name for name in returns if name.startswith("num_")))
+    return PoolingRequest(prompt, PoolingParams(task, **read), response_format)
+
+
+def _read_pair(what: str, fields: dict[str, Any], *keys: str) -> TextPair:
+    for key in keys:
+        if not isinstance(fields.get(key), str):
+            raise InvalidArgument(f"{what}.{key} must be a string")
+    return TextPair(*map(fields.__getitem__, keys))
 
 
 def _fields(what: str, value: object, *known: str) -> dict[str, Any]:

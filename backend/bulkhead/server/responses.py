@@ -16,8 +16,8 @@ from bulkhead.server.logprobs import encode_logprobs
 def send_output(
     sender: Any, output: RequestOutput, response_format: ResponseFormat, echo: bytes = b""
 ) -> None:
-    if output.embedding is not None:
-        texts = [encode(output.embedding)]
+    if vector := output.embedding or output.scores:
+        texts = [encode(vector)]
     else:
         texts = [echo + sample.text.encode() for sample in output.outputs]
     tensors = [pb_utils.Tensor("text_output", _strings(texts))]

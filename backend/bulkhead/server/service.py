@@ -22,7 +22,7 @@ from bulkhead.errors import BulkheadError, Unavailable, error_for
 from bulkhead.machine import return_free_memory
 from bulkhead.server import control, responses
 from bulkhead.server.connection import TritonConnection
-from bulkhead.server.inputs import DescribeRequest, EmbeddingRequest, TokenizeRequest, read_request
+from bulkhead.server.inputs import DescribeRequest, PoolingRequest, TokenizeRequest, read_request
 from bulkhead.server.instance_lease import InstanceLease
 from bulkhead.server.launcher_channel import LauncherChannel, LoadReport
 from bulkhead.server.metrics import MetricsReporter
@@ -126,6 +126,8 @@ class Service:
                 "max_model_len": engine.info.max_model_len,
                 "adapters": engine.list_loras(),
                 "sampling_defaults": engine.info.sampling_defaults,
+                "tasks": engine.info.tasks,
+                "labels": engine.info.labels,
                 "max_images": engine.info.max_images,
                 "tool_format": engine.info.tool_format,
                 "special_markers": engine.info.special_markers,
@@ -135,10 +137,8 @@ class Service:
         connection = TritonConnection(sender, engine, parsed.response_format)
         stream, request_id = Stream(connection), connection.request_id
         listener = partial(self._response_sender.post, stream)
-        if isinstance(parsed, EmbeddingRequest):
-            engine.submit_embedding(
-                parsed.prompt, listener, dimensions=parsed.dimensions, request_id=request_id
-            )
+        if isinstance(parsed, PoolingRequest):
+            engine.submit_pooling(parsed.prompt, parsed.params, listener, request_id=request_id)
         elif isinstance(parsed, TokenizeRequest):
             engine.submit_tokenization(parsed.prompt, parsed.options, listener, request_id=request_id)
         else:

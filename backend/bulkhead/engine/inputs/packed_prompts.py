@@ -62,7 +62,9 @@ def size_of(prompt: PackedPrompt) -> int:
     return len(prompt.encode() if isinstance(prompt, str) and not prompt.isascii() else prompt)
 
 
-def as_text(prompt: str | bytes) -> str:
+def as_text(prompt: str | bytes | PackedPair) -> str:
+    if isinstance(prompt, PackedPair):
+        raise InvalidArgument("a pair of texts can only be scored, classified or embedded")
     try:
         return prompt if isinstance(prompt, str) else prompt.decode()
     except UnicodeDecodeError as error:

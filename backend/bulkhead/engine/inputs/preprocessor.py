@@ -40,6 +40,7 @@ from bulkhead.outputs import SampleOutput
 from bulkhead.prompts import Chat, Prompt, TextPair
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.settings import Settings
+from bulkhead.tasks import PoolingParams
 
 if TYPE_CHECKING:
     from bulkhead.engine.structured_output.grammars import Grammars
@@ -50,6 +51,7 @@ _ADDED_TOKENS = 4
 _BYTES_PER_WAITING_TOKEN = 16
 # How much longer than its tier's inputs a rendered chat may be, and still be tokenized there.
 _RENDERED_GROWTH = 4
+_EMBED = PoolingParams()
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,13 +166,15 @@ class InputPreprocessor:
         return ProcessedInputs(ids, min(params.max_tokens or room, room), stop_ids, constraints, tiles=tiles)
 
     def prepare_pooled(
-        self, prompt: PackedPrompt, cut: int | None = None, tier: int = LAST_TIER
+        self, prompt: PackedPrompt, params: PoolingParams = _EMBED, tier: int = LAST_TIER
     ) -> ProcessedInputs:
-        """`cut` is the request's `truncate_prompt_tokens`."""
+        cut = params.truncate_prompt_tokens
         most, second_text = self._pooled_length(cut), 0
         if isinstance(prompt, PackedPair):
             first, second = (self._pooled_text(text, self._length) for text in (prompt.first, prompt.second))
-            joined, second_text = self._text_for("a pair").encode_pair(first, second, most or self._length)
+            joined, second_text = self._text_for("a pair").encode_pair(
+                first, second, most or self._length, params.max_tokens_per_doc
+            )
             prompt = pack(joined)
         elif isinstance(prompt, str | bytes):
             prompt = self._pooled_text(as_text(prompt), most)
@@ -277,13 +281,11 @@ class InputPreprocessor:
             tokenizer = self._text_for("a chat")
             text = self._mark_images(self._render(prompt, tier), images)
             ids = array("i", tokenizer.encode(self._fit(text, keep, most, advice), False))
-        elif isinstance(prompt, str | bytes):
+        elif isinstance(prompt, str | bytes | PackedPair):
             tokenizer = self._text_for("a text prompt")
             text = self._mark_images(as_text(prompt), images)
             ids = array("i", tokenizer.encode(self._fit(text, keep, most, advice)))
             start = tokenizer.start_tokens
-        elif isinstance(prompt, PackedPair):
-            raise InvalidArgument("a pair of texts can only be scored, classified or embedded")
         else:
             ids = self.images.mark_ids(prompt, images) if self.images and images else prompt
         if keep is not None and len(ids) > keep:

@@ -55,7 +55,7 @@ class InputProcessor:
     ) -> ProcessedInputs:
         preprocessor = self._preprocessor
         if request.pooling:
-            return preprocessor.prepare_pooled(request.prompt, request.pooling.truncate_prompt_tokens, tier)
+            return preprocessor.prepare_pooled(request.prompt, request.pooling, tier)
         inputs = preprocessor.prepare_prompt(request.prompt, request.params, constraints, tier, images)
         request.params = preprocessor.compact(request.params)
         return inputs

@@ -6,9 +6,8 @@ Neither wait needs a deadline of its own. The engine gives every request a last 
 import asyncio
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from functools import partial
-from numbers import Integral
 from queue import SimpleQueue
 from typing import Any
 
@@ -19,14 +18,6 @@ from bulkhead.answer_size import AnswerSize, too_far_behind
 from bulkhead.engine.request import Listener
 from bulkhead.errors import BulkheadError, Overloaded
 from bulkhead.outputs import RequestOutput
-
-
-def as_prompts(prompts: Any) -> list[Any]:
-    """A text, a chat or a list of ids is one prompt."""
-    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-        return [prompts]
-    listed = list(prompts)
-    return [listed] if listed and isinstance(listed[0], Integral) else listed
 
 
 def collect(

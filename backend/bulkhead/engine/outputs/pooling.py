@@ -25,6 +25,8 @@ def check_params(spec: PoolingSpec, params: PoolingParams) -> None:
         raise values.wrong("dimensions", f"a whole number from 1 to {spec.size:,}", size)
     if cut is not None and (type(cut) is not int or not (cut == -1 or 0 < cut <= values.INT32_MAX)):
         raise values.wrong("truncate_prompt_tokens", "a whole number above 0, or -1", cut)
+    if (most := params.max_tokens_per_doc) is not None and (type(most) is not int or most < 1):
+        raise values.wrong("max_tokens_per_doc", "a whole number above 0", most)
     if not isinstance(params.use_activation, bool | None):
         raise values.wrong("use_activation", "true or false", params.use_activation)
 

@@ -22,6 +22,7 @@ _COUNT_TIMEOUT_S = 5.0
 
 
 async def answer(incoming: Incoming, request: ChatRequest, translation: Translation) -> Response:
+    incoming.require("generate")
     run = await offload(incoming.size, _ChatRun, incoming, request, translation)
     if request.stream:
         return EventStream(run.writes(), translation.fail)

@@ -58,15 +58,15 @@ class EncoderEmbedding(Embedding):
         piece = WeightSlice.of_rows(module, (rows, self.size), range(rows))
         return context.weights.stack([[context.weights.open(piece)]]) if rows else None
 
-    def embed(self, context: ForwardContext) -> Hidden:
-        x, texts = super().embed(context), context.texts
+    def embed(self, context: ForwardContext, tokens: Tensor | None = None) -> Hidden:
+        x, texts = super().embed(context, tokens), context.texts
         assert texts
-        tokens = len(x.tensor)
+        count = len(x.tensor)
         if self._token_types:
             types = texts.token_types if self.num_token_types > 1 else texts.zeros
-            context.kernels.embed(x.tensor, self._token_types, types[:tokens], add=True)
+            context.kernels.embed(x.tensor, self._token_types, types[:count], add=True)
         if self._positions:
-            context.kernels.embed(x.tensor, self._positions, texts.positions[:tokens], add=True)
+            context.kernels.embed(x.tensor, self._positions, texts.positions[:count], add=True)
         return self.norm(x)
 
 

@@ -90,9 +90,11 @@ class TokenizerFiles:
         self._add_tokens(backend)
         backend.encode_special_tokens = bool(self.config.get("split_special_tokens"))
         if self._file == "vocab.txt":
-            sep, cls = (self.named_tokens[key] for key in ("sep_token", "cls_token"))
-            ends = (sep, backend.token_to_id(sep)), (cls, backend.token_to_id(cls))
-            backend.post_processor = processors.BertProcessing(*ends)
+            sep, cls = (
+                (self.named_tokens[key], backend.encode(self.named_tokens[key]).ids[0])
+                for key in ("sep_token", "cls_token")
+            )
+            backend.post_processor = processors.BertProcessing(sep, cls)
         elif self._file != "tokenizer.json":
             start = self.config.get("add_bos_token", self._file == "tokenizer.model")
             self._frame(backend, bos=start, eos=self.config.get("add_eos_token"))

@@ -70,10 +70,12 @@ class Tokenizer:
             return ids[:start] + ids[start + surplus :]
         return ids[: end - surplus] + ids[end:]
 
-    def encode_pair(self, first: str, second: str, most: int) -> tuple[list[int], int]:
+    def encode_pair(
+        self, first: str, second: str, most: int, most_of_second: int | None
+    ) -> tuple[list[int], int]:
         """As `PairTemplate.join`."""
         first_ids, second_ids = self.encode_each([first, second], False)
-        return self._pair_template.join(first_ids, second_ids, most, self.truncates_left)
+        return self._pair_template.join(first_ids, second_ids[:most_of_second], most, self.truncates_left)
 
     @cached_property
     def _pair_template(self) -> PairTemplate:

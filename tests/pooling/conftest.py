@@ -1,0 +1,1 @@
+"""These tests run in one process, so that sentence-transformers is imported once."""
