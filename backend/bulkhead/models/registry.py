@@ -167,10 +167,7 @@ def describe(configs: ConfigFiles, settings: Settings) -> Description:
 
 def _with_tower(model: Description, family: Family, whole: Config, settings: Settings) -> Description:
     """A tower that cannot be served never costs a model its text."""
-    if not family.tower:
-        return model
-    whole.get("vision_config")
-    if not settings.takes_images:
+    if not family.tower or "vision_config" not in whole or not settings.takes_images:
         return model
     try:
         tower = family.tower(whole, model)

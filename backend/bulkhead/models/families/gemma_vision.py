@@ -64,14 +64,8 @@ def _projection(width: int, eps: float, text: Description) -> Layers:
     )
 
 
-def _vision_config(whole: Config) -> Config:
-    if "vision_config" not in whole:
-        raise whole.invalid("vision_config", "given")
-    return whole.section("vision_config")
-
-
 def gemma4_tower(whole: Config, text: Description) -> Tower:
-    config = _vision_config(whole)
+    config = whole.section("vision_config")
     config.assume(**_SIGLIP | {"num_hidden_layers": 16}, num_key_value_heads=12, head_dim=64)
     width, heads, size = map(config.size, ("hidden_size", "num_attention_heads", "head_dim"))
     if heads % config.size("num_key_value_heads"):
@@ -127,7 +121,7 @@ def gemma4_tower(whole: Config, text: Description) -> Tower:
 
 def gemma4_unified_tower(whole: Config, text: Description) -> Tower:
     """It has no attention. A token is one large patch, and the only block adds its position."""
-    config = _vision_config(whole)
+    config = whole.section("vision_config")
     patch_size = config.size("patch_size", 16) * config.size("pooling_kernel_size", 3)
     pixels, width = 3 * patch_size**2, config.size("mm_embed_dim", 3840)
     places = config.size("mm_posemb_size", _MOST_TOKENS)
