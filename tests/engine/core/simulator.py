@@ -271,6 +271,8 @@ def _add_adapter(adapters, name):
 class Simulation:
     """`chunk` is a request's share of a step, and `step_s` predicts a step's seconds."""
 
+    supervisor_class = FakeSupervisor
+
     def __init__(
         self,
         preprocessor,
@@ -288,6 +290,7 @@ class Simulation:
         prefix_caching=True,
         chunk=MAX_LENGTH,
         step_s=lambda step: 0.0,
+        **config,
     ):
         self._windows = windows = windows or [[0]] * stages
         self.config = SchedulerConfig(
@@ -299,6 +302,7 @@ class Simulation:
             adapter_slots=adapter_slots,
             stages=stages,
             state_slots=state_slots,
+            **config,
         )
         settings, adapters = _settings(stages, speculation, prefix_caching), LoraCache(1 << 20, None)
         self.adapters = {name: _add_adapter(adapters, name) for name in ADAPTERS[1:]}
@@ -306,7 +310,7 @@ class Simulation:
         sizes = ModelSizes(len(LETTERS), 1, 1, blocks * BLOCK, {})
         model = LoadedModel(info, sizes, self.config, tokenizer, preprocessor, adapters)
         self._preprocessor, self.threads, self.admission = preprocessor, threads, AdmissionControl(settings)
-        self.supervisor = FakeSupervisor(self.config, windows, chunk, step_s)
+        self.supervisor = self.supervisor_class(self.config, windows, chunk, step_s)
 
         async def make_engine():
             return EngineLoop(settings, model, self.supervisor, self.admission, limit_memory=False)
