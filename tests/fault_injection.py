@@ -47,6 +47,10 @@ class FaultInjector:
         (log := self.folder / "tokens").write_text("")
         return lambda: sum(map(int, log.read_text().split()))
 
+    def work_done(self):
+        """Since `count_tokens`, the tokens of each step, and 0 for each slice of a vision tower's work."""
+        return list(map(int, (self.folder / "tokens").read_text().split()))
+
     def clear(self):
         for path in self.folder.iterdir():
             path.unlink()

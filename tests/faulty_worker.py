@@ -84,6 +84,14 @@ class FaultyWorker(Worker):
             trigger(fault)
         return answer
 
+    def encode_tile(self, command):
+        """Its fault comes once a part of a tile, or all of it, is encoded."""
+        answer = super().encode_tile(command)
+        note_tokens(0)
+        if fault := take_fault(self.rank_info.rank, {"encode"}):
+            trigger(fault)
+        return answer
+
     def compute(self, step):
         return super().step(step)
 

@@ -74,8 +74,8 @@ def utf8_size(text: str, what: str, limit: int) -> int:
 def parse_json(text: str | bytes, what: str, *, images: bool = False) -> object:
     """Parse a client's JSON. `what` names it in errors. With `images`, base64 in bytes may make it longer."""
     if isinstance(text, bytes):
-        if images and len(text) > MAX_JSON_BYTES:
-            _check_size_with_images(text, what)
+        if images:
+            check_size_with_images(text, what)
         elif len(text) > MAX_JSON_BYTES:
             raise InvalidArgument(f"{what} is over the limit of {MAX_JSON_BYTES:,} bytes; shorten it")
         try:
@@ -107,8 +107,10 @@ def parse_json(text: str | bytes, what: str, *, images: bool = False) -> object:
     return value
 
 
-def _check_size_with_images(data: bytes, what: str) -> None:
+def check_size_with_images(data: bytes, what: str) -> None:
     """A stretch with no quote, comma or blank is base64, or else is just as quick to parse or to refuse."""
+    if len(data) <= MAX_JSON_BYTES:
+        return
     if len(data) > MAX_JSON_WITH_IMAGES_BYTES:
         raise InvalidArgument(f"{what} is over the limit of {MAX_JSON_WITH_IMAGES_BYTES:,} bytes; shorten it")
     stretches = (data[at : at + _STRETCH] for at in range(0, len(data), _STRETCH))

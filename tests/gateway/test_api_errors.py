@@ -28,8 +28,8 @@ WRONG = [
     ("completions", {"lora_name": "poet"}, "unknown parameter"),
     ("chat/completions", {"messages": []}, "messages must be"),
     ("chat/completions", {"messages": [{"role": "wizard", "content": "a"}]}, "messages[0].role"),
-    ("chat/completions", {"messages": IMAGE}, "only text is served"),
-    ("chat/completions", {"messages": IMAGE, "tools": [TOOL]}, "only text is served"),
+    ("chat/completions", {"messages": IMAGE}, "takes only text"),
+    ("chat/completions", {"messages": IMAGE, "tools": [TOOL]}, "takes only text"),
     ("chat/completions", {"top_logprobs": 2}, "needs logprobs"),
     ("chat/completions", {"max_completion_tokens": 2}, "differ"),
     ("chat/completions", {"reasoning_effort": "huge"}, "reasoning_effort must be one of"),
@@ -222,6 +222,9 @@ def test_large_body_is_413_whether_or_not_its_length_is_told(server, client):
     with pytest.raises(openai.APIStatusError) as refused:
         client.completions.create(model="llm", prompt="a" * (9 << 20))
     assert (refused.value.status_code, refused.value.code) == (413, "too_large")
+    with pytest.raises(openai.APIStatusError, match="apart from its images") as refused:
+        client.chat.completions.create(model="llm", messages=[{"role": "user", "content": "a " * (5 << 20)}])
+    assert refused.value.status_code == 413
 
 
 def test_full_queue_is_429_for_a_stream_too(server, client):

@@ -19,7 +19,23 @@ from tests.pooling.checkpoints import EMBEDDER, RERANKER, write_classifier
 from tests.servers import Serve, http_call, run_bulkhead
 
 QUERY = "Which animal sleeps through the winter?"
-_WORDS = ["a", "bear", "sleeps", "in", "its", "den", "while", "snow", "covers", "the", "northern", "forest", "and", "rivers", "freeze"]
+_WORDS = [
+    "a",
+    "bear",
+    "sleeps",
+    "in",
+    "its",
+    "den",
+    "while",
+    "snow",
+    "covers",
+    "the",
+    "northern",
+    "forest",
+    "and",
+    "rivers",
+    "freeze",
+]
 DOCUMENTS = [
     "Trains to Lyon leave every hour.",
     "Bears hibernate from November until spring.",

@@ -91,7 +91,11 @@ def read_body(
 
     `model` is for a body that names none.
     """
-    raw = limits.parse_json(data, "the body")
+    try:
+        limits.check_size_with_images(data, "the body")
+    except InvalidArgument as error:
+        raise ApiError(413, "too_large", error.reason) from None
+    raw = limits.parse_json(data, "the body", images=True)
     if not isinstance(raw, dict):
         raise values.wrong("the body", "a JSON object", raw)
     body = {key: value for key, value in raw.items() if value is not None}

@@ -13,6 +13,7 @@ from bulkhead.gateway.anthropic.errors import error_response
 from bulkhead.gateway.api_errors import ApiError, api_error_for
 
 MAX_BODY_BYTES = limits.MAX_JSON_BYTES
+_TAKE_IMAGES = ("/v1/chat/completions", "/v1/responses", "/v1/messages", "/tokenize")
 MAX_HELD_BYTES = 256 << 20
 MAX_UNREAD_BYTES = 256 << 20
 MAX_OPEN_REQUESTS = 10_000
@@ -109,8 +110,7 @@ class Middleware:
                 raise ApiError(401, "invalid_api_key", f"the API key is missing or wrong; {advice}")
         if self._closing:
             raise _shutdown_error()
-        if int(headers.get(b"content-length", 0)) > MAX_BODY_BYTES:
-            raise _too_large_error()
+        _check_size(scope, int(headers.get(b"content-length", 0)))
         if len(self.open_requests) >= MAX_OPEN_REQUESTS:
             raise _full_error(f"{MAX_OPEN_REQUESTS:,} open requests")
 
@@ -119,7 +119,7 @@ class Middleware:
         try:
             async with open_request.deadline:
                 self.open_requests.add(open_request)
-                await self._read_body(open_request, receive)
+                await self._read_body(open_request, scope, receive)
                 if open_request.abort_error or open_request.deadline.expired():
                     raise TimeoutError
                 open_request.received = True
@@ -134,15 +134,14 @@ class Middleware:
             self.open_requests.discard(open_request)
             self._held_bytes -= open_request.held_bytes
 
-    async def _read_body(self, open_request: OpenRequest, receive: Receive) -> None:
+    async def _read_body(self, open_request: OpenRequest, scope: Scope, receive: Receive) -> None:
         more = True
         while more:
             message = await receive()
             if message["type"] == "http.disconnect":
                 raise _disconnected_error()
             part, more = message.get("body", b""), message.get("more_body", False)
-            if len(open_request.body) + len(part) > MAX_BODY_BYTES:
-                raise _too_large_error()
+            _check_size(scope, len(open_request.body) + len(part))
             size = len(part) + _BYTES_PER_ENTRY * part.count(b",")
             # The last eighth is kept for small requests, so that large ones cannot shut them out.
             limit = (
@@ -205,8 +204,10 @@ def _shutdown_error() -> ApiError:
     return ApiError(503, "unavailable", "the server is shutting down; try another replica")
 
 
-def _too_large_error() -> ApiError:
-    return ApiError(413, "too_large", f"the body is over the limit of {MAX_BODY_BYTES:,} bytes; shorten it")
+def _check_size(scope: Scope, size: int) -> None:
+    limit = limits.MAX_JSON_WITH_IMAGES_BYTES if scope["path"].startswith(_TAKE_IMAGES) else MAX_BODY_BYTES
+    if size > limit:
+        raise ApiError(413, "too_large", f"the body is over the limit of {limit:,} bytes; shorten it")
 
 
 def _full_error(what: str) -> ApiError:

@@ -275,7 +275,7 @@ def test_a_lost_step_is_repeated_whole_once_its_tiles_are_back(simulation):
     sim = simulation(slice_flops=1000)
     sim.ask([[b"aaa", b"bb"], 1]), sim.ask([[b"cccc"], 0])
     sim.run_out(until=lambda: sim.sent)
-    lost = sim.sent[-1]
+    lost = sim.sent[0]
     sim.supervisor.step_timeout.encoder_slice_flops = 1
     sim.fail()
     del sim.sent[:]
