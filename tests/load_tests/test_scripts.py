@@ -56,6 +56,12 @@ def test_the_costly_requests_are_within_their_limits_and_fill_the_queue(tiny_lla
     assert "| queue:text | full with" in ran.stdout
 
 
+def test_an_embedder_is_timed_beside_sentence_transformers():
+    ran = run("retrieval_speed.py", "embed", "--texts=3", "--rounds=1")
+    # The speed decides the exit status, and depends on the machine.
+    assert "| sentence-transformers, batches of 32 |" in ran.stdout, ran.stderr
+
+
 def test_a_mixtures_token_is_charged_only_for_its_own_experts():
     ran = run("model_bandwidth.py", "qwen3_moe", "--rounds=1")
     # The speed decides the exit status, and depends on the machine.

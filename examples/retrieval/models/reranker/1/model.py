@@ -1,0 +1,5 @@
+"""Triton loads this file. The backend itself is in the `bulkhead` package."""
+
+from bulkhead.server import TritonPythonModel
+
+__all__ = ["TritonPythonModel"]
