@@ -46,7 +46,11 @@ def with_weights(change):
 @pytest.mark.parametrize(
     ("change", "ranks", "cause"),
     [
-        (with_weights(lambda t: {k: v for k, v in t.items() if "visual" not in k}), 1, "no weights whose names"),
+        (
+            with_weights(lambda t: {k: v for k, v in t.items() if "visual" not in k}),
+            1,
+            "no weights whose names",
+        ),
         (with_weights(lambda tensors: without(tensors, BIAS)), 2, f"{BIAS} is missing"),
         (with_weights(lambda t: t | {"model.visual.gate.weight": t[BIAS]}), 1, "gate.weight' is surplus"),
         (with_vision_config(intermediate_size=40), 1, "linear_fc1.weight has shape"),
@@ -55,7 +59,9 @@ def with_weights(change):
         (lambda folder: None, 4, "only 3 attention heads"),
     ],
 )
-def test_a_tower_that_cannot_be_served_leaves_the_text_model_and_a_note(written, folder, change, ranks, cause):
+def test_a_tower_that_cannot_be_served_leaves_the_text_model_and_a_note(
+    written, folder, change, ranks, cause
+):
     change(folder)
     model = Ranks(folder, ranks, tensor_parallel_size=ranks)
     for loader, each in zip(model.loaders, model.models, strict=True):
@@ -70,7 +76,8 @@ def test_a_setting_leaves_the_tower_on_disk(written, settings):
     assert definition(folder, **settings).sizes.vision is None
     assert model_loader(folder, **settings).notes == ()
     with_tower, text_only = (
-        measure(definition(folder, load_format="dummy", **each), Settings(model="")) for each in ({}, settings)
+        measure(definition(folder, load_format="dummy", **each), Settings(model=""))
+        for each in ({}, settings)
     )
     tower_bytes = sum(weight.nbytes for weight in reference.model.visual.parameters())
     assert with_tower.weight_bytes - text_only.weight_bytes == tower_bytes
@@ -120,7 +127,10 @@ def test_dummy_weights_give_the_same_features_on_one_rank_and_two(written):
 
 
 def test_16_bit_buffers_as_on_a_gpu_stay_near(written):
-    found, expected = features(written[0], 2, ReferenceKernels(torch.float16), dtype="float16"), features(written[0])
+    found, expected = (
+        features(written[0], 2, ReferenceKernels(torch.float16), dtype="float16"),
+        features(written[0]),
+    )
     assert ((found - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.02
 
 

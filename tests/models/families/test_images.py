@@ -1,15 +1,33 @@
-"""Every vision family against transformers, with several images in a prompt."""
+"""Every vision family against transformers, with several images in a prompt.
 
+By default the slower tests leave out a model that differs from another only in its text model or its name.
+With `ALL_FAMILIES=1` in the environment they run all.
+"""
+
+import copy
 import functools
+import os
+import signal
+from pathlib import Path
 
+import peft
 import pytest
 import torch
+from PIL import Image
 
+from bulkhead import Engine, SamplingParams
+from bulkhead.errors import Unsupported
+from tests.checkpoints import TOKENIZER_SIZE, train_at_random
+from tests.engine.workloads import Listener
 from tests.kernels.cuda.processes import triton_processes
 from tests.models.families import MODELS
-from tests.models.seeing import SeeingRanks, random_tiles, see_on_cuda
+from tests.models.ranks import LORA, definition
+from tests.models.seeing import MEAN, STD, SeeingRanks, random_tiles, see_on_cuda
+from tests.worker.image_steps import on_the_simulated_gpu
 
 SEEING = [name for name, model in MODELS.items() if model.tiles]
+_ALIKE = () if os.environ.get("ALL_FAMILIES") else ("idefics3", "qwen3_vl_moe", "qwen3_5_moe")
+SAMPLE = [name for name in SEEING if name not in _ALIKE]
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +65,85 @@ def pool():
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("name", SEEING)
+@pytest.mark.parametrize("name", SAMPLE)
 def test_cuda_logits(written, pool, name, ranks):
     folder, reference, tiles = written(name)
     assert_sees(name, reference, tiles[1:], *pool.submit(see_on_cuda, folder, ranks, tiles[1:]).result())
+
+
+def assert_greedy(name, reference, tiles, prompt, sampled):
+    """`sampled` has each new token with its logprob."""
+    tokens, logprobs = zip(*sampled, strict=True)
+    logits = expected_logits(name, reference, [*prompt, *tokens[:-1]], tiles)[len(prompt) - 1 :]
+    assert list(tokens) == logits[:, :TOKENIZER_SIZE].argmax(-1).tolist()
+    assert logprobs == pytest.approx(logits.log_softmax(-1)[range(len(tokens)), tokens].tolist(), abs=1e-3)
+
+
+def test_cuda_graphs_go_on_from_an_eager_step_with_an_image_and_the_host_never_waits(written, pool):
+    folder, reference, tiles = written("qwen3_vl")
+    prompt, graphs, sampled = pool.submit(on_the_simulated_gpu, folder, tiles[2]).result()
+    assert graphs == [None, "mixed", "mixed"]
+    assert_greedy("qwen3_vl", reference, tiles[2:], prompt, sampled)
+
+
+def engine_for(name, folder, **settings):
+    processor = MODELS[name].processor | {"image_mean": MEAN, "image_std": STD}
+    return Engine(folder, dtype="float32", mm_processor_kwargs=processor, **settings)
+
+
+def ask(engine, prompt, tiles, on_first_token=lambda: None, **rules):
+    def listen(output):
+        if not listener.items:
+            on_first_token()
+        listener(output)
+
+    listener, images = Listener(), {"image": list(map(Image.fromarray, tiles))}
+    params = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True, logprobs=0, **rules)
+    engine.submit({"prompt_token_ids": prompt, "multi_modal_data": images}, params, listen)
+    return listener
+
+
+def sampled_by(listener):
+    (sample,) = listener.wait().outputs
+    return [(token, at[token].logprob) for token, at in zip(sample.token_ids, sample.logprobs, strict=True)]
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_two_stages_in_chunks_through_a_killed_rank_and_a_prefix_hit(written, name):
+    folder, reference, tiles = written(name)
+    prompt, _ = SeeingRanks(folder).prompt(tiles)
+    with engine_for(name, folder, pipeline_parallel_size=2, max_num_batched_tokens=17) as engine:
+        victim = engine.stats().active_pids[0]
+        first = sampled_by(ask(engine, prompt, tiles, lambda: os.kill(victim, signal.SIGKILL)))
+        assert sum(engine.stats().restarts.values()) == 1
+        # The new ranks have no tiles. One request goes on from within the prompt, and the other has no hit.
+        again, shifted = ask(engine, prompt, tiles), ask(engine, [9, *prompt], tiles)
+        assert sampled_by(again) == first
+        assert_greedy(name, reference, tiles, [9, *prompt], sampled_by(shifted))
+        assert engine.stats().prefix_hit_tokens
+    assert_greedy(name, reference, tiles, prompt, first)
+
+
+@pytest.mark.parametrize("name", ["smolvlm", *["qwen3_vl"] * (not _ALIKE)])
+def test_an_adapter_beside_the_base_model_on_two_ranks(written, name, tmp_path):
+    folder, reference, tiles = written(name)
+    config = peft.LoraConfig(r=4, target_modules=list(definition(folder).sizes.adapter_targets))
+    tuned = train_at_random(peft.get_peft_model(copy.deepcopy(reference), config), tmp_path, seed=1)
+    prompt, _ = SeeingRanks(folder).prompt(tiles)
+    with engine_for(name, folder, tensor_parallel_size=2, standby=False, **LORA) as engine:
+        engine.add_lora("tuned", tmp_path)
+        with_adapter, without = ask(engine, prompt, tiles, lora_name="tuned"), ask(engine, prompt, tiles)
+        assert_greedy(name, tuned, tiles, prompt, sampled_by(with_adapter))
+        assert_greedy(name, reference, tiles, prompt, sampled_by(without))
+
+
+def test_a_model_that_fits_only_without_its_tower_serves_text(written, caplog):
+    folder, _, tiles = written("qwen3_vl")
+    worker = f"{Path(__file__).parents[2]}/worker/cramped_worker.py:CrampedWorker"
+    with Engine(folder, worker_cls=worker) as engine:
+        assert "does not load with its vision tower: too little memory" in caplog.text
+        assert engine.stats().standby_pids
+        (output,) = engine.generate([[1, 2]], SamplingParams(max_tokens=3, ignore_eos=True), progress=False)
+        assert len(output.outputs[0].token_ids) == 3
+        with pytest.raises(Unsupported, match="takes only text"):
+            engine.generate([{"prompt": "a", "multi_modal_data": {"image": Image.fromarray(tiles[0])}}])
