@@ -22,6 +22,15 @@ LLAMA3 = """{% if tools %}ipython {"name": ..., "parameters": ...} {{ tools | to
 {% for message in messages %}<|start|>{{ message.role }} {{ message.content }}<|end|>{% endfor %}<|start|>
 {% if enable_thinking is false %}Be quick.{% endif %}
 """
+# It opens the think block itself, and shows earlier reasoning.
+THINKER = """{% if tools %}<tools>{{ tools | tojson }}</tools>{% endif %}
+{% for message in messages %}<|start|>{{ message.role + " " }}
+{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}
+{{ message.content }}
+{% for call in message.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|end|>
+{% endfor %}{% if add_generation_prompt %}<|start|>assistant <think>
+{% if enable_thinking is false %}</think>{% endif %}{% endif %}
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +57,7 @@ def adapter(tmp_path_factory, checkpoint):
 def server(tmp_path_factory, checkpoint, adapter):
     """`llm` has a large cache and an adapter. `llama` has a short queue, and unloads at its first fault."""
     root = tmp_path_factory.mktemp("gateway-site")
-    for name, template in (("hermes", HERMES), ("llama", LLAMA3)):
+    for name, template in (("hermes", HERMES), ("llama", LLAMA3), ("thinker", THINKER)):
         (shutil.copytree(checkpoint, root / name) / "chat_template.jinja").write_text(template)
         tokenizer = tokenizers.Tokenizer.from_file(str(checkpoint / "tokenizer.json"))
         tokenizer.add_special_tokens(list(MARKERS))
@@ -58,6 +67,9 @@ def server(tmp_path_factory, checkpoint, adapter):
         "hermes": {"model": root / "hermes", "num_kv_blocks": 4200},
         "llama": {"model": root / "llama", "max_model_len": 2048, "num_kv_blocks": 200},
     }
+    (root / "thinker" / "generation_config.json").write_text('{"top_k": 1, "max_new_tokens": 5}')
+    models["thinker"] = {"model": root / "thinker", "max_model_len": 2048, "num_kv_blocks": 200}
+    models["thinker"] |= {"generation_config": "auto", "override_generation_config": {"max_new_tokens": 200}}
     models["llama"] |= {"max_restarts": 0, "max_num_seqs": 2, "max_queued_requests": 2}
     folders = {
         name: write_model(root / "repository", name, LIGHT_SETTINGS | each) for name, each in models.items()
@@ -68,7 +80,7 @@ def server(tmp_path_factory, checkpoint, adapter):
     keys = {"BULKHEAD_API_KEY": API_KEY, "BULKHEAD_ADMIN_KEY": ADMIN_KEY}
     with Serve(root / "repository", "--openai-port=0", "--restrict", env=os.environ | keys) as serve:
         server = GatewayServer(serve)
-        with server.client:
+        with server.client, server.anthropic:
             yield server
         assert "failed in the gateway" not in serve.output and "Traceback" not in serve.output
 

@@ -1,5 +1,6 @@
 """What the gateway's tests share: models, the official client, and a way to pause a model."""
 
+import asyncio
 import json
 import os
 import re
@@ -8,9 +9,14 @@ import socket
 import subprocess
 from contextlib import contextmanager
 
+import anthropic
 import openai
 
-from bulkhead.client import fetch_metrics
+from bulkhead.client import AsyncClient, Request, fetch_metrics
+from bulkhead.gateway.app import make_app
+from bulkhead.gateway.catalog import Catalog
+from bulkhead.gateway.middleware import Middleware
+from tests.gateway.test_middleware import Caller
 from tests.servers import BULKHEAD, http_call, wait_until
 
 API_KEY, ADMIN_KEY = "sk-open-sesame", "admin-sesame"
@@ -19,7 +25,25 @@ GREEDY = {"temperature": 0, "extra_body": {"ignore_eos": True}}
 ENDLESS = {"max_tokens": 60_000, **GREEDY}
 MARKERS = {"<tool_call>": 259, "</tool_call>": 260, "<|python_tag|>": 261}
 """Special tokens of the models `hermes` and `llama`."""
+FAILS_AFTER_A_TOKEN = {"structured_outputs": {"choice": ["ab"]}, "allowed_token_ids": [ord("a") - 33]}
 LIGHT_SETTINGS = {"dtype": "float32", "standby": False, "threads": 1, "hang_timeout_s": 300}
+
+
+def forced(text):
+    return {"structured_outputs": {"choice": [text]}}
+
+
+def hermes_call(name, **arguments):
+    return (
+        f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments}, ensure_ascii=False)}\n</tool_call>"
+    )
+
+
+def connect_anthropic(address, **key):
+    direct = anthropic.DefaultHttpxClient(trust_env=False)
+    return anthropic.Anthropic(
+        base_url=f"http://{address}", **key, max_retries=0, timeout=120, http_client=direct
+    )
 
 
 def connect(address, key=API_KEY):
@@ -74,10 +98,37 @@ class GatewayServer:
         self.serve = serve
         self.address = openai_address(serve.output)
         self.client = connect(self.address)
+        self.anthropic = connect_anthropic(self.address, api_key=API_KEY)
 
     def post(self, path, body):
         status, text = http_call(self.address, "POST", path, body, {"Authorization": f"Bearer {API_KEY}"})
-        return status, text if text.startswith("data: ") else json.loads(text)
+        return status, text if text.startswith(("data: ", "event: ")) else json.loads(text)
+
+    def prompt_of(self, path, body):
+        """The text that the model is given for this request, seen from a gateway in this process."""
+        prompts = []
+
+        class Watching(AsyncClient):
+            def stream(self, request):
+                prompts.append(request.prompt)
+                return super().stream(request)
+
+        async def post():
+            async with Watching(self.serve.grpc_address) as client:
+                app = Middleware(make_app(client, Catalog(client, [body["model"]])), None)
+                caller = Caller(
+                    app,
+                    json.dumps(body | {"max_output_tokens" if "input" in body else "max_tokens": 1}).encode(),
+                    path=path,
+                )
+                await caller.task
+                assert caller.sent[0]["status"] == 200, caller.sent
+
+        def tokenize(prompt):
+            return self.serve.client.generate(Request(prompt, model=body["model"], tokenize={}))
+
+        asyncio.run(post())
+        return tokenize(tokenize(prompts[0]).token_ids).text
 
     def metric(self, name, model="llm", **labels):
         return fetch_metrics(self.serve.metrics_address).total(name, model=model, **labels)

@@ -11,7 +11,7 @@ from bulkhead.client import Request
 from tests.gateway.helpers import GREEDY, HELLO, MARKERS, health, raw_request
 from tests.servers import wait_until
 
-ALL_READY = {"hermes": "ready", "llama": "ready", "llm": "ready"}
+ALL_READY = {"hermes": "ready", "llama": "ready", "llm": "ready", "thinker": "ready"}
 
 
 @pytest.mark.parametrize(("stream", "prompts"), [(False, 1), (True, 1), (False, 3), (True, 3)])

@@ -69,10 +69,8 @@ def test_spans_continue_the_clients_trace_and_hold_no_prompt(server, monkeypatch
     assert (call.name, call.trace_id.hex(), call.parent_span_id) == ("chat llm", TRACE, request.span_id)
     assert attributes(call)["gen_ai.usage.output_tokens"] == 5
     assert failed.trace_id.hex() != TRACE and attributes(failed)["http.response.status_code"] == 400
-    assert (attributes(failed_call)["error.type"], attributes(lost)["error.type"]) == (
-        "INVALID_ARG",
-        "no_route",
-    )
+    assert attributes(failed_call)["error.type"] == "INVALID_ARG"
+    assert (lost.name, attributes(lost)["http.response.status_code"]) == ("GET", 404)
 
 
 @pytest.mark.parametrize("url", ["", "127.0.0.1:4318", "grpc://127.0.0.1:4317", "http://127.0.0.1:port"])

@@ -36,7 +36,7 @@ def counts(usage):
 
 def test_models_are_bulkheads_with_their_adapters(client):
     listed = {model.id: model for model in client.models.list()}
-    assert list(listed) == ["hermes", "llama", "llm", "llm:poet"]
+    assert list(listed) == ["hermes", "llama", "llm", "llm:poet", "thinker"]
     assert (listed["llm:poet"].parent, listed["llama"].max_model_len) == ("llm", 2048)
     assert client.models.retrieve("llm:poet") == listed["llm:poet"]
 

@@ -15,15 +15,19 @@ _IMPOSSIBLE = -9999.0
 
 
 def for_chat(positions: Sequence[Position], top: int) -> Body:
+    return {"content": encode_each(positions, top, with_bytes=True), "refusal": None}
+
+
+def encode_each(positions: Sequence[Position], top: int, with_bytes: bool) -> list[Raw]:
     """Each position is encoded at once: as objects, a long answer's would take a gigabyte."""
-    content = []
+    content, entry_of = [], _entry if with_bytes else _plain_entry
     for position in positions:
         chosen, *others = position.values()
         # Ranks can tie, so they cannot tell whether the chosen token is among the likeliest.
         likeliest = others if len(others) >= top else [chosen, *others]
-        ranked = sorted(map(_entry, likeliest), key=lambda entry: -entry["logprob"])
-        content.append(Raw(encode(_entry(chosen) | {"top_logprobs": ranked})))
-    return {"content": content, "refusal": None}
+        ranked = sorted(map(entry_of, likeliest), key=lambda entry: -entry["logprob"])
+        content.append(Raw(encode(entry_of(chosen) | {"top_logprobs": ranked})))
+    return content
 
 
 def for_completion(positions: Sequence[Position], offset: int, first_token: str | None) -> Body:
@@ -52,6 +56,10 @@ def _entry(entry: dict[str, Any]) -> Body:
     text = _text(entry)
     # The model shows part of a character as U+FFFD, and then gives the bytes as well.
     return {"token": text, "logprob": _score(entry), "bytes": entry.get("bytes") or [*text.encode()]}
+
+
+def _plain_entry(entry: dict[str, Any]) -> Body:
+    return {"token": _text(entry), "logprob": _score(entry)}
 
 
 def _text(entry: dict[str, Any]) -> str:

@@ -4,6 +4,7 @@ import json
 import secrets
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec import Raw
 
@@ -35,6 +36,13 @@ _FUNCTION = _Kind("function_call", "fc", "response.function_call_arguments", "ar
 _CUSTOM = _Kind("custom_tool_call", "ctc", "response.custom_tool_call_input", "input")
 
 
+class _Score(NamedTuple):
+    """A token's logprobs. A content part has them with its bytes, and an event without."""
+
+    in_part: Raw
+    in_event: Raw
+
+
 @dataclass(slots=True)
 class _OpenItem:
     kind: _Kind
@@ -43,10 +51,14 @@ class _OpenItem:
     place: Body
     """How an event names it."""
     texts: list[str] = field(default_factory=list)
-    scores: list[Raw] = field(default_factory=list)
+    scores: list[_Score] = field(default_factory=list)
 
     def part(self, text: str) -> Body:
-        more = {"annotations": [], "logprobs": self.scores} if self.kind is _MESSAGE else {}
+        more = (
+            {"annotations": [], "logprobs": [each.in_part for each in self.scores]}
+            if self.kind is _MESSAGE
+            else {}
+        )
         return {"type": self.kind.part, "text": text} | more
 
     def item(self, text: str | None, status: str) -> Body:
@@ -74,7 +86,7 @@ class ResponseOutput:
         self._open: _OpenItem | None = None
         self._events: list[bytes] = []
         self._sequence_number = self._held_bytes = 0
-        self._scores: list[Raw] = []
+        self._scores: list[_Score] = []
         """Of the tokens that have not reached a message's text."""
         self._cut_short = False
 
@@ -85,9 +97,11 @@ class ResponseOutput:
 
     def advance(self, delta: Delta) -> bytes:
         if self._top is not None:
-            scores = logprobs.for_chat(delta.sample.logprobs, self._top)["content"]
-            self._scores += scores
-            self._held_bytes += sum(map(len, scores))
+            scores, plain = (
+                logprobs.encode_each(delta.sample.logprobs, self._top, each) for each in (True, False)
+            )
+            self._scores += map(_Score, scores, plain)
+            self._held_bytes += sum(map(len, scores + plain))
         # The last event repeats the whole answer, so the limit on its size holds for a stream too.
         self._held_bytes += len(delta.sample.text)
         check_size(self._held_bytes)
@@ -141,7 +155,12 @@ class ResponseOutput:
         if item.kind is _MESSAGE:
             scores, self._scores = self._scores, []
             item.scores += scores
-            self._emit(f"{item.kind.events}.delta", **item.place, delta=piece.text, logprobs=scores)
+            self._emit(
+                f"{item.kind.events}.delta",
+                **item.place,
+                delta=piece.text,
+                logprobs=[each.in_event for each in scores],
+            )
         elif item.kind is not _CUSTOM:
             self._emit(f"{item.kind.events}.delta", **item.place, delta=piece.text)
 
@@ -166,7 +185,7 @@ class ResponseOutput:
             self._emit(f"{kind.events}.delta", **item.place, delta=text)
         elif kind is _MESSAGE:
             item.scores += self._scores
-            self._scores, more = [], {"logprobs": item.scores}
+            self._scores, more = [], {"logprobs": [each.in_event for each in item.scores]}
         self._emit(f"{kind.events}.done", **item.place, **{kind.key: text}, **more)
         if kind.part:
             self._emit("response.content_part.done", **item.place, part=item.part(text))
