@@ -54,6 +54,7 @@ def _gemma4(model_type, text, vision, **fields):
         adjust=adjust,
         tiles=((12, 20), (16, 4), (8, 12)),
         image_inputs=gemma4_inputs,
+        processor={"max_soft_tokens": 15, "do_normalize": True},
         **fields,
     )
 
@@ -73,6 +74,7 @@ MODELS = {
         },
         tiles=((16, 16),) * 3,
         image_inputs=gemma3_inputs,
+        processor={},
     ),
     "gemma4-vision": _gemma4("gemma4", gemma4.sizes("sf", **_BIDIRECTIONAL), _TOWER | {"standardize": True}),
     "gemma4-vision-edge": _gemma4(

@@ -30,7 +30,7 @@ class RandomModel:
     image_inputs: Callable | None = None
     """Takes transformers' model, token ids and tiles, and gives the model's other inputs. See `vision.py`."""
     processor: dict | None = None
-    """The `mm_processor_kwargs` under which an engine leaves those tiles as they are."""
+    """The `mm_processor_kwargs` under which an engine leaves the first of those tiles as it is."""
 
     def build(self):
         text = copy.deepcopy(TOKENS | self.config)

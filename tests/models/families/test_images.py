@@ -1,7 +1,6 @@
 """Every vision family against transformers, with several images in a prompt.
 
-By default the slower tests leave out a model that differs from another only in its text model or its name.
-With `ALL_FAMILIES=1` in the environment they run all.
+By default the slower tests take only some models. With `ALL_FAMILIES=1` in the environment they take all.
 """
 
 import copy
@@ -24,10 +23,16 @@ from tests.models.families import MODELS
 from tests.models.ranks import LORA, definition
 from tests.models.seeing import MEAN, STD, SeeingRanks, random_tiles, see_on_cuda
 from tests.worker.image_steps import on_the_simulated_gpu
+from tests.worker.self_check import made_up_rank
+from tests.worker.self_check.test_verdict import turned_off
 
 SEEING = [name for name, model in MODELS.items() if model.tiles]
-_ALIKE = () if os.environ.get("ALL_FAMILIES") else ("idefics3", "qwen3_vl_moe", "qwen3_5_moe")
-SAMPLE = [name for name in SEEING if name not in _ALIKE]
+# Each of the others differs from one of these only in its text model or its name.
+EVERY_TOWER = [name for name in SEEING if name not in ("idefics3", "qwen3_vl_moe", "qwen3_5_moe")]
+
+
+def by_default(*names):
+    return pytest.mark.parametrize("name", SEEING if os.environ.get("ALL_FAMILIES") else names)
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +70,7 @@ def pool():
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("name", SAMPLE)
+@by_default(*EVERY_TOWER)
 def test_cuda_logits(written, pool, name, ranks):
     folder, reference, tiles = written(name)
     assert_sees(name, reference, tiles[1:], *pool.submit(see_on_cuda, folder, ranks, tiles[1:]).result())
@@ -84,6 +89,18 @@ def test_cuda_graphs_go_on_from_an_eager_step_with_an_image_and_the_host_never_w
     prompt, graphs, sampled = pool.submit(on_the_simulated_gpu, folder, tiles[2]).result()
     assert graphs == [None, "mixed", "mixed"]
     assert_greedy("qwen3_vl", reference, tiles[2:], prompt, sampled)
+
+
+@by_default("gemma4-vision-edge")
+def test_a_gpu_rank_with_sound_kernels_passes_its_self_check(written, name):
+    _, loaded = made_up_rank.load(written(name)[0], dtype="bfloat16", max_model_len=64)
+    assert loaded.tower and turned_off(loaded) == []
+
+
+def for_engine(folder, reference, tiles):
+    """Three tiles with the same number of tokens, since Gemma 4 scales every picture to one number."""
+    first = tiles[0]
+    return folder, reference, [first, first.transpose(1, 0, 2).copy(), first[::-1].copy()]
 
 
 def engine_for(name, folder, **settings):
@@ -108,9 +125,9 @@ def sampled_by(listener):
     return [(token, at[token].logprob) for token, at in zip(sample.token_ids, sample.logprobs, strict=True)]
 
 
-@pytest.mark.parametrize("name", SAMPLE)
+@by_default("qwen3_vl", "qwen3_5", "gemma4-vision")
 def test_two_stages_in_chunks_through_a_killed_rank_and_a_prefix_hit(written, name):
-    folder, reference, tiles = written(name)
+    folder, reference, tiles = for_engine(*written(name))
     prompt, _ = SeeingRanks(folder).prompt(tiles)
     with engine_for(name, folder, pipeline_parallel_size=2, max_num_batched_tokens=17) as engine:
         victim = engine.stats().active_pids[0]
@@ -124,9 +141,9 @@ def test_two_stages_in_chunks_through_a_killed_rank_and_a_prefix_hit(written, na
     assert_greedy(name, reference, tiles, prompt, first)
 
 
-@pytest.mark.parametrize("name", ["smolvlm", *["qwen3_vl"] * (not _ALIKE)])
+@by_default("smolvlm")
 def test_an_adapter_beside_the_base_model_on_two_ranks(written, name, tmp_path):
-    folder, reference, tiles = written(name)
+    folder, reference, tiles = for_engine(*written(name))
     config = peft.LoraConfig(r=4, target_modules=list(definition(folder).sizes.adapter_targets))
     tuned = train_at_random(peft.get_peft_model(copy.deepcopy(reference), config), tmp_path, seed=1)
     prompt, _ = SeeingRanks(folder).prompt(tiles)

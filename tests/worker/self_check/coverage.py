@@ -4,6 +4,7 @@ import random
 from unittest.mock import patch
 
 from bulkhead.ipc.messages import NewSequence, Sampling, ScoreRange, Step
+from bulkhead.ipc.vision import EncodeTile, Tile
 from bulkhead.worker import loading
 from bulkhead_kernels.checks.known_answers import Checker
 from tests.kernels.cuda.absent_gpu import kernels_for, variant_keys
@@ -24,6 +25,14 @@ def _steps(settings, count):
         step = Step(rows, [0] * len(rows), counts, [min(n, 3) for n in counts], [0] * sum(counts), new)
         step.scores = [ScoreRange(0, [0] * counts[0], 1)] * draw.choice([0, 0, 1])
         yield step
+
+
+def _random_tile(spec, seed):
+    draw = random.Random(seed)
+    rows = int(spec.max_tile_tokens ** (draw.random() / 2))
+    columns = int((spec.max_tile_tokens // rows) ** draw.random())
+    height, width = (spec.tile_size or side * spec.token_size for side in (rows, columns))
+    return EncodeTile(0, 0, spec.blocks, Tile(height, width, bytes(height * width * 3)))
 
 
 def variants(folder, capability, steps, **settings):
@@ -54,4 +63,7 @@ def variants(folder, capability, steps, **settings):
             if number == steps // 2:
                 rank.runner.disable_graphs("decode", "mixed")
             rank.step(step)
+            if tiles := rank.runner.tiles:
+                rank.step(tiles.with_scratch_image(step))
+                rank.encode_tile(_random_tile(tiles.spec, number))
     return checked, served
