@@ -35,6 +35,7 @@ def engine(tmp_path_factory, faults):
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(["<fake_token_around_image>", "<image>", "<global-img>"])
     tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").unlink()
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     (folder / "preprocessor_config.json").write_text(json.dumps({"size": {"longest_edge": 32}}))
     settings = {"max_num_batched_tokens": 40, "num_kv_blocks": 33, "max_restarts": 9, "threads": 1}
@@ -134,9 +135,9 @@ def test_a_burst_waits_undecoded_while_pixels_fill_their_share_of_the_queue(engi
         ids = [
             engine.submit(with_images("<image>", file), PARAMS, items.put, stream=False) for _ in range(12)
         ]
-        wait_until(lambda: not admission.has_room_for_pixels and engine.stats().running >= 3)
+        wait_until(lambda: len(engine._thread.engine_loop._images._freed._waiters) == 2)
         requests = list(map(admission.get, ids))
-        assert sum(bool(request.pixel_bytes) for request in requests) <= 4
+        assert sum(bool(request.pixel_bytes) for request in requests) in (3, 4)
         assert admission.held_bytes > sum(request.pixel_bytes for request in requests) + 12 * 4096
         engine.abort(ids[0]), engine.abort(ids[5])
         wait_until(lambda: len(admission) == 10)

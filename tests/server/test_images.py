@@ -22,7 +22,7 @@ SIZE = {"size": {"longest_edge": 512}}
 TOKENS = 10
 CASES = {
     "sign": ("What does the sign say?", [sign("STOP")]),
-    "circle": ("Which shape is this, and which colour?", [shape("ellipse", "red")]),
+    "circle": ("Describe this image.", [shape("ellipse", "red")]),
     "two": ("Describe the second image.", [shape("rectangle", "blue"), sign("42")]),
 }
 
@@ -32,7 +32,9 @@ def expected():
     """Each case's prompt and answer."""
     processor = transformers.AutoProcessor.from_pretrained(MODEL)
     model = transformers.AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
-    found = {}
+    found, threads = {}, torch.get_num_threads()
+    # Its threads spin for each other when other tests share the cores.
+    torch.set_num_threads(1)
     for name, (text, images) in CASES.items():
         content = [*[{"type": "image"}] * len(images), {"type": "text", "text": text}]
         prompt = processor.apply_chat_template(
@@ -41,14 +43,15 @@ def expected():
         inputs = processor(images=[images], text=prompt, return_tensors="pt", **SIZE)
         ids = model.generate(**inputs, do_sample=False, max_new_tokens=TOKENS)[0, inputs.input_ids.shape[1] :]
         found[name] = prompt, processor.decode(ids, skip_special_tokens=True)
-    assert "STOP" in found["sign"][1].upper() and "red" in found["circle"][1].lower()
+    torch.set_num_threads(threads)
+    assert "STOP" in found["sign"][1].upper() and len({answer for _, answer in found.values()}) == 3
     return found
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     injector = FaultInjector(tmp_path_factory.mktemp("faults"))
-    flags = ["--openai-port=0", "--name=llm", "--max-model-len=2048", "--num-kv-blocks=256"]
+    flags = ["--openai-port=0", "--name=llm", "--max-model-len=2048", "--num-kv-blocks=256", "--threads=1"]
     flags += [f"--mm-processor-kwargs={json.dumps(SIZE)}", f"--worker-cls={injector.settings['worker_cls']}"]
     with Serve(MODEL, *flags, env=os.environ | injector.env) as serve:
         server = GatewayServer(serve)

@@ -1,6 +1,7 @@
 """A client's messages and tools, checked and put in the form that templates expect."""
 
 import json
+from itertools import pairwise
 from typing import Any
 
 from bulkhead import limits
@@ -57,10 +58,7 @@ def _message(key: str, raw: object) -> dict[str, Any]:
         message.setdefault("content", "")
     content = message.get("content")
     if isinstance(content, list) and IMAGE_MARK in content:
-        message["content"] = [
-            part if part == IMAGE_MARK else {"type": "text", "text": _text(f"{key}.content", part)}
-            for part in content
-        ]
+        message["content"] = [_part(f"{key}.content", *pair) for pair in pairwise([IMAGE_MARK, *content])]
     elif isinstance(content, list):
         message["content"] = "\n".join(_text(f"{key}.content", part) for part in content)
     elif not isinstance(content, str):
@@ -70,6 +68,14 @@ def _message(key: str, raw: object) -> dict[str, Any]:
             raise wrong(f"{key}.tool_calls", "a list", message["tool_calls"])
         message["tool_calls"] = [_call(f"{key}.tool_calls", call) for call in message["tool_calls"]]
     return message
+
+
+def _part(key: str, before: object, part: object) -> dict[str, str]:
+    """Templates run text parts together. A bare string, such as a note on tools, gets a line of its own."""
+    if part == IMAGE_MARK:
+        return IMAGE_MARK
+    new_line = before != IMAGE_MARK and (isinstance(before, str) or isinstance(part, str))
+    return {"type": "text", "text": "\n" * new_line + _text(key, part)}
 
 
 def _text(key: str, part: object) -> str:
