@@ -58,7 +58,9 @@ def reference_texts(model_id: str, prompt: str) -> dict[str, str]:
         with torch.no_grad():
             cache = model(encode(system)).past_key_values
         for question in questions:
-            ids: Any = encode([*system, {"role": "user", "content": question.text}], add_generation_prompt=True)
+            ids: Any = encode(
+                [*system, {"role": "user", "content": question.text}], add_generation_prompt=True
+            )
             output = model.generate(
                 ids,
                 attention_mask=torch.ones_like(ids),
@@ -119,7 +121,9 @@ def main() -> int:
     parser.add_argument("--reference", type=Path, help="keeps transformers' answers for the next run")
     options = parser.parse_args()
 
-    kept = json.loads(options.reference.read_text()) if options.reference and options.reference.exists() else {}
+    kept = (
+        json.loads(options.reference.read_text()) if options.reference and options.reference.exists() else {}
+    )
     if options.model not in kept:
         kept[options.model] = reference_texts(options.model, publisher_prompt(options.card))
         if options.reference:

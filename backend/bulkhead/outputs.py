@@ -51,6 +51,8 @@ class RequestOutput:
     """From a classification head, one for each of `ModelInfo.labels`."""
     num_cached_tokens: int = field(default=0, kw_only=True)
     """Of the prompt's tokens, those that came from the prefix cache."""
+    starts_in_reasoning: bool = field(default=False, kw_only=True)
+    """The prompt has opened a block of reasoning, so each text starts inside it."""
     if TYPE_CHECKING:
         flat_prompt_logprobs: FlatLogprobs | None = field(init=False)
         held_prompt_logprobs: object = field(init=False)

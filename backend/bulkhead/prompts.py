@@ -1,7 +1,7 @@
 """The forms that a prompt can take."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any, TypedDict
 
@@ -14,6 +14,8 @@ class Chat:
     tools: list[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     """More variables for the template, such as Qwen3's `enable_thinking`."""
+    continue_final_message: bool = field(default=False, kw_only=True)
+    """The model goes on with the last message's text, and starts no turn of its own."""
 
 
 class MultiModalPrompt(TypedDict, total=False):

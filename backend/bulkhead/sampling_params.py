@@ -96,6 +96,9 @@ class SamplingParams(Struct, frozen=True, kw_only=True):
     truncate_prompt_tokens: Annotated[int | None, readers.truncation] = None
     lora_name: Annotated[str | None, readers.lora_name] = None
     structured_outputs: Annotated[StructuredOutputs | None, _read_structure] = None
+    structured_outputs_after_reasoning: Annotated[bool | None, boolean] = None
+    """`None` is true if the model has a `reasoning_parser`, or the request a budget."""
+    thinking_token_budget: Annotated[int | None, readers.budget] = None
     priority: Annotated[int, integer(-INT64_MAX - 1, INT64_MAX)] = 0
     cache_salt: Annotated[str | None, text(limits.MAX_SALT_CHARS)] = None
     timeout_s: Annotated[float | None, number(0, 1e9, above=True)] = None

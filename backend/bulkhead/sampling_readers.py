@@ -35,6 +35,12 @@ def count(low: int) -> Reader:
     return lambda key, value: max(0, min(read(key, value), INT32_MAX))
 
 
+def budget(key: str, value: object) -> int | None:
+    """As in vLLM, -1 is no limit."""
+    tokens: int = values.integer(-1, values.INT64_MAX)(key, value)
+    return None if tokens < 0 else tokens
+
+
 def logprobs(key: str, value: object) -> int | None:
     if isinstance(value, bool):
         return 1 if value else None

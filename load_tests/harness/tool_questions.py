@@ -60,7 +60,13 @@ _ROWS: list[tuple[Any, ...]] = [
     (_TRAVEL, "What is the weather in Lisbon?", "get_weather", {"city": "Lisbon"}, "Sunny, 24 C"),
     (_TRAVEL, "Is it raining in Oslo right now?", "get_weather", {"city": "Oslo"}, '{"rain": true}'),
     (_TRAVEL, "Do I need a coat in Chicago today?", "get_weather", {"city": "Chicago"}, "Snow, -6 C"),
-    (_TRAVEL, "Tell me how warm it is in Cape Town.", "get_weather", {"city": "Cape Town"}, '{"celsius": 27}'),
+    (
+        _TRAVEL,
+        "Tell me how warm it is in Cape Town.",
+        "get_weather",
+        {"city": "Cape Town"},
+        '{"celsius": 27}',
+    ),
     (_TRAVEL, "Convert 100 USD to EUR.", "convert_currency", _money(100, "USD", "EUR"), "91.4"),
     (_TRAVEL, "How many JPY do I get for 25.5 GBP?", "convert_currency", _money(25.5, "GBP", "JPY"), "4896"),
     (_TRAVEL, "I have 80 CHF. What is that in CAD?", "convert_currency", _money(80, "CHF", "CAD"), "126.2"),
@@ -85,7 +91,13 @@ _ROWS: list[tuple[Any, ...]] = [
     (_SHOP, "I want two units of X900.", "add_to_cart", {"sku": "X900", "quantity": 2}, '{"items": 2}'),
     (_SHOP, "Put one MUG-7 in the cart.", "add_to_cart", {"sku": "MUG-7", "quantity": 1}, "Out of stock"),
     (_SHOP, "Find the customer ana@example.com.", "find_customer", {"email": "ana@example.com"}, "Ana Reyes"),
-    (_SHOP, "Who has the address t.ito@example.org?", "find_customer", {"email": "t.ito@example.org"}, "Taro Ito"),
+    (
+        _SHOP,
+        "Who has the address t.ito@example.org?",
+        "find_customer",
+        {"email": "t.ito@example.org"},
+        "Taro Ito",
+    ),
     (_SHOP, "Is bo@example.net a customer of ours?", "find_customer", {"email": "bo@example.net"}, "null"),
 ]
 QUESTIONS = [Question(*row) for row in _ROWS]

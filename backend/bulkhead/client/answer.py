@@ -30,6 +30,7 @@ class Chunk:
     input_token_ids: list[int] | None = field(default=None, kw_only=True)
     num_cached_tokens: int = field(default=0, kw_only=True)
     """Like `input_token_ids`, it comes with the first response."""
+    starts_in_reasoning: bool = field(default=False, kw_only=True)
 
     @property
     def text(self) -> str:
@@ -68,6 +69,7 @@ class Answer(Chunk):
             mine.stop_reason = new.stop_reason
         self.num_input_tokens = chunk.num_input_tokens
         if not self.chunks:
+            self.starts_in_reasoning = chunk.starts_in_reasoning
             self.input_token_ids, self.num_cached_tokens = chunk.input_token_ids, chunk.num_cached_tokens
         if chunk.prompt_logprobs:
             self.prompt_logprobs, self.first_prompt_token = chunk.prompt_logprobs, chunk.first_prompt_token

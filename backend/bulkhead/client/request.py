@@ -66,7 +66,8 @@ class Request:
         elif isinstance(prompt, str):
             add_text("text_input", prompt)
         elif isinstance(prompt, Chat):
-            add_json("messages", vars(prompt))
+            # An older server refuses a key that it does not know.
+            add_json("messages", {key: value for key, value in vars(prompt).items() if value is not False})
         else:
             try:
                 add("prompt_token_ids", "INT32", len(prompt), struct.pack(f"<{len(prompt)}i", *prompt))

@@ -62,6 +62,7 @@ def read_chunk(message: Any) -> Chunk:
         chunk.input_token_ids = msgspec.json.decode(next(_strings(raw["input_token_ids"])))
     if "num_cached_tokens" in raw:
         (chunk.num_cached_tokens,) = struct.unpack("<I", raw["num_cached_tokens"])
+    chunk.starts_in_reasoning = raw.get("starts_in_reasoning") == b"\1"
     if "stop_reason" in raw:
         for sample, reason in zip(samples, _strings(raw["stop_reason"]), strict=True):
             sample.stop_reason = reason or None

@@ -7,6 +7,7 @@ from bulkhead import hub
 from bulkhead.engine.core.scheduler import SchedulerConfig
 from bulkhead.engine.core.stats import ModelInfo
 from bulkhead.engine.executors import guarded, in_background
+from bulkhead.engine.inputs.chat.detection import special_markers
 from bulkhead.engine.inputs.images.loading import load_image_preprocessor
 from bulkhead.engine.inputs.preprocessor import InputPreprocessor
 from bulkhead.engine.inputs.tokenizer import Tokenizer
@@ -18,7 +19,6 @@ from bulkhead.settings import Settings
 from bulkhead.settings.generation import load_defaults
 from bulkhead.supervisor.supervisor import Supervisor
 from bulkhead.tasks import can_do
-from bulkhead.tool_calls import special_markers
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,8 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
         ),
         max_images=settings.max_images if preprocessor.images else 0,
         tool_format=preprocessor.tool_format,
-        special_markers=special_markers(tokenizer.added, tokenizer.special_ids) if tokenizer else {},
+        special_markers=special_markers(tokenizer, preprocessor.tool_format, preprocessor.chat_traits),
+        chat=preprocessor.chat_traits,
     )
     scheduler_config = SchedulerConfig(
         rows=settings.max_num_seqs,

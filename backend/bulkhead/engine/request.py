@@ -165,6 +165,7 @@ class RequestState:
                 sample.logprobs = self._new_logprobs(self.params.logprobs)
             outputs.append(new)
         output = RequestOutput(self.id, self.prompt_ids, outputs, not self.num_unfinished)
+        output.starts_in_reasoning = self.inputs.starts_in_reasoning
         output.num_cached_tokens = self.samples[0].sequence.num_cached_tokens
         if self.pooling and self.pooling.task == "embed":
             output.embedding = self.pooled

@@ -15,6 +15,7 @@ import grpc
 import msgspec
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
+from bulkhead.chat_formats.traits import ChatTraits
 from bulkhead.client import AsyncClient
 from bulkhead.client.wire import read_chunk, streaming_method, transport_error
 from bulkhead.errors import BulkheadError, Unavailable
@@ -37,6 +38,7 @@ class ModelCard(msgspec.Struct):
     tool_format: str | None = None
     reason: str = ""
     special_markers: dict[str, int] = {}
+    chat: ChatTraits = ChatTraits()
     sampling_defaults: SamplingDefaults = msgspec.field(default_factory=SamplingDefaults)
     tasks: list[str] = msgspec.field(default_factory=lambda: ["generate", "embed"])
     labels: list[str] = []

@@ -72,7 +72,6 @@ _VLLM_NO_OP_VALUES: NoOpValues = {
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "routed_experts_prompt_start": (0,),
-    "thinking_token_budget": (-1,),
     "truncation_side": ("left",),
     "use_beam_search": (False,),
     "vllm_xargs": ({},),

@@ -14,11 +14,12 @@ OPTIONAL_OUTPUTS = {
     "token_ids": ("TYPE_STRING", -1),
     "prompt_logprobs": ("TYPE_STRING", 1),
     "first_prompt_token": ("TYPE_STRING", 1),
+    "starts_in_reasoning": ("TYPE_BOOL", 1),
     "input_token_ids": ("TYPE_STRING", 1),
     "num_cached_tokens": ("TYPE_UINT32", 1),
     "stop_reason": ("TYPE_STRING", -1),
 }
-FIRST_RESPONSE_ONLY = frozenset({"input_token_ids", "num_cached_tokens"})
+FIRST_RESPONSE_ONLY = frozenset({"input_token_ids", "num_cached_tokens", "starts_in_reasoning"})
 OUTPUTS = {"text_output": ("TYPE_STRING", -1), **OPTIONAL_OUTPUTS}
 INPUTS = {
     "text_input": ("TYPE_STRING", 1),

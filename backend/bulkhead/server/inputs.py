@@ -167,7 +167,7 @@ def _read_text(data: bytes) -> str:
 
 def _read_chat(data: bytes) -> Chat:
     chat = limits.parse_json(data, "messages", images=True)
-    known = ("messages", "tools", "chat_template_kwargs")
+    known = ("messages", "tools", "chat_template_kwargs", "continue_final_message")
     fields = _fields("messages", chat, *known) if isinstance(chat, dict) else {"messages": chat}
     messages, tools = fields.get("messages"), fields.get("tools")
     if not isinstance(messages, list):
@@ -176,7 +176,8 @@ def _read_chat(data: bytes) -> Chat:
         raise values.wrong("tools", "a JSON list", tools)
     if not isinstance(variables := fields.get("chat_template_kwargs"), dict | None):
         raise values.wrong("chat_template_kwargs", "a JSON object", variables)
-    return Chat(messages, tools, variables)
+    continues = values.boolean("continue_final_message", fields.get("continue_final_message") or False)
+    return Chat(messages, tools, variables, continue_final_message=continues)
 
 
 def _read_parameters(request: Any, needed: bool) -> dict[str, Any]:

@@ -91,4 +91,5 @@ _BUILDERS: dict[str, Callable[[RequestOutput, ResponseFormat], Any]] = {
     "input_token_ids": lambda output, _: _strings([encode(output.prompt_token_ids)]),
     "num_cached_tokens": lambda output, _: np.array([output.num_cached_tokens], np.uint32),
     "stop_reason": _stop_reason,
+    "starts_in_reasoning": lambda output, _: np.array([output.starts_in_reasoning], np.bool_),
 }

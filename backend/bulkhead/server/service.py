@@ -131,6 +131,7 @@ class Service:
                 "max_images": engine.info.max_images,
                 "tool_format": engine.info.tool_format,
                 "special_markers": engine.info.special_markers,
+                "chat": engine.info.chat,
             }
             responses.send_description(sender, description)
             return

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from msgspec import Struct, structs
 
 from bulkhead.limits import DEFAULT_MAX_IMAGES
-from bulkhead.settings import generation, images, paths, readers
+from bulkhead.settings import chat, generation, images, paths, readers
 from bulkhead.settings.overrides import read_overrides, read_rope_theta
 from bulkhead.settings.pooling import PoolerConfig, choice_or_auto, read_pooler_config
 from bulkhead.settings.speculation import Speculation, read_speculation
@@ -44,6 +44,25 @@ class Settings(Struct, frozen=True, kw_only=True):
             "hub id or folder of the tokenizer, if not the model's",
             readers.name,
             resolve=paths.folder_or_hub_id,
+        ),
+    ] = None
+    chat_template: Annotated[
+        str | None,
+        Setting(
+            "a Jinja chat template or its file, in place of the tokenizer's",
+            chat.read_template,
+            switch=True,
+            resolve=chat.find_template,
+        ),
+    ] = None
+    tool_call_parser: Annotated[
+        str | None,
+        Setting("the format of tool calls, if not the template's", chat.read_tool_call_parser, switch=True),
+    ] = None
+    reasoning_parser: Annotated[
+        str | None,
+        Setting(
+            "the format of reasoning, which then always comes apart", chat.read_reasoning_parser, switch=True
         ),
     ] = None
     revision: Annotated[

@@ -64,7 +64,7 @@ _IGNORED_BECAUSE = {
     "the supervisor places and connects the ranks": """master_addr master_port numa_bind numa_bind_nodes
         numa_bind_cpus""",
     "structured output always uses llguidance": "guided_decoding_backend guided_decoding_disable_fallback",
-    "it belongs to vLLM's own HTTP server": """enable_auto_tool_choice tool_call_parser uvicorn_log_level
+    "it belongs to vLLM's own HTTP server": """enable_auto_tool_choice uvicorn_log_level
         response_role chat_template_content_format""",
     "the gateway and Triton do the tracing": """otlp_traces_endpoint collect_detailed_traces
         show_hidden_metrics_for_version enable_layerwise_nvtx_tracing profiler_config""",
@@ -108,7 +108,6 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
     "logprobs_mode": (("raw_logprobs",), "logprobs are always those of the model's own logits"),
     "hf_token": (("true",), "set HF_TOKEN in the server's environment"),
     "hf_config_path": ((), "use hf_overrides"),
-    "chat_template": ((), "put it in chat_template.jinja, in the folder that tokenizer names"),
     "speculative_model": ((), 'use speculative_config with "method": "ngram"'),
     "spec_method": ((), 'use speculative_config with "method": "ngram"'),
     "spec_model": ((), 'use speculative_config with "method": "ngram"'),
@@ -135,7 +134,6 @@ REFUSED: dict[str, tuple[tuple[str, ...], str]] = {
             "model_class_overrides",
             "qlora_adapter_name_or_path",
             "reasoning_config",
-            "reasoning_parser",
             "reasoning_parser_plugin",
             "scheduler_cls",
             "structured_outputs_config",

@@ -56,7 +56,7 @@ def test_named_function_is_called_with_arguments_that_fit(client, model):
 @pytest.mark.parametrize("model", MODELS)
 def test_required_call_comes_even_from_a_model_that_wants_to_stop(client, model):
     found = streamed_and_not(
-        client, model=model, tools=[CLOCK], tool_choice="required", logit_bias={EOS: 100}
+        client, model=model, tools=[CLOCK], tool_choice="required", logit_bias={EOS: 100, ord("]") - 33: 100}
     )
     assert found == (None, [("clock", "{}")], "tool_calls")
 
@@ -79,14 +79,15 @@ def test_strict_call_is_made_with_markers_that_are_special_tokens(client, model,
     Weather.model_validate_json(arguments, strict=True)
 
 
-def test_special_tokens_stay_out_of_the_content_if_no_marker_is_one(client):
-    found = streamed_and_not(client, model="llm", tools=[CLOCK], logit_bias={256: 100}, max_tokens=3)
+def test_special_tokens_stay_out_of_the_content_if_no_needed_marker_is_one(client):
+    found = streamed_and_not(client, model="llama", tools=[CLOCK], logit_bias={256: 100}, max_tokens=3)
     assert found == ("", [], "length")
 
 
 @pytest.mark.parametrize("cut", [{"max_tokens": 66}, {"max_tokens": 84}, {"stop": 'call>\n<tool_call>\n{"'}])
 def test_second_call_that_is_cut_short_leaves_no_markup(client, cut):
-    ask = {"model": "llm", "tools": [CLOCK], "tool_choice": "required", "logit_bias": {EOS: -100}}
+    spelled = dict.fromkeys((EOS, *MARKERS.values()), -100)
+    ask = {"model": "hermes", "tools": [CLOCK], "tool_choice": "required", "logit_bias": spelled}
     assert streamed_and_not(client, **ask, **cut)[:2] == (None, [("clock", "{}")])
 
 

@@ -6,13 +6,17 @@ import re
 import pytest
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
+from bulkhead.chat_formats.reasoning import THINK
+from bulkhead.chat_formats.tools import TOOL_FORMATS
 from bulkhead.engine.structured_output.translation import translate
 from bulkhead.errors import InvalidArgument, Unsupported
+from bulkhead.gateway.catalog import ModelCard
 from bulkhead.gateway.fields import label_schema
 from bulkhead.gateway.tools.definitions import read_tools
-from bulkhead.gateway.tools.formats import HERMES, LLAMA3, select_format
 from bulkhead.gateway.tools.grammar import tool_call_grammar
+from bulkhead.gateway.tools.plan import plan_chat
 
+HERMES, LLAMA3 = TOOL_FORMATS["hermes"], TOOL_FORMATS["llama3"]
 SCHEMA = {"properties": {"a": {"$ref": "#/$defs/n"}}, "required": ["a"], "$defs": {"n": {"type": "integer"}}}
 MARKERS = {"<tool_call>": 257, "</tool_call>": 258, "<|python_tag|>": 259}
 
@@ -38,6 +42,7 @@ def grammar(tool_format, answer=None, strict=False, schema=SCHEMA, special=(), *
     return tool_call_grammar(
         read_tools({"tools": tools, **body}),
         tool_format,
+        THINK,
         answer,
         {marker: MARKERS[marker] for marker in special},
     )
@@ -92,8 +97,42 @@ def test_grammar_allows_what_the_request_does(tool_format, options, allowed, for
             assert [text for text in allowed + forbidden if allows(source, text, as_tokens)] == allowed
 
 
+def plan(tool_format, **body):
+    asked = {"tools": [{"function": {"name": "add"}}, {"function": {"name": "nop"}}], **body}
+    card = ModelCard("ready", tool_format=tool_format)
+    return plan_chat(card, [{"role": "user", "content": "Go"}], {}, tool_fields=asked)
+
+
 def test_plain_automatic_choice_leaves_the_model_free():
-    assert grammar(HERMES) is grammar(LLAMA3) is None
+    assert plan("hermes").sampling == plan("llama3").sampling == {}
+
+
+def allowed_tools(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_limit_the_calls_and_not_what_the_model_is_shown(mode):
+    limited = plan("hermes", tool_choice=allowed_tools(mode, "nop"))
+    source = limited.sampling["structured_outputs"]["grammar"]
+    texts = (hermes("nop", "{}"), hermes("add", "{}"), "Hi")
+    assert [allows(source, text) for text in texts] == [True, False, mode == "auto"]
+    assert len(limited.chat.tools) == 2
+
+
+@pytest.mark.parametrize(
+    ("choice", "reason"),
+    [
+        (allowed_tools("auto", "sub"), r"tools\[0\] names 'sub', which is not among tools"),
+        (allowed_tools("required"), "lists no tools"),
+        (allowed_tools("some", "add"), "allowed_tools.mode"),
+        ({"type": "allowed_tools"}, "must be an object"),
+    ],
+)
+def test_wrong_allowed_tools_are_refused(choice, reason):
+    with pytest.raises(InvalidArgument, match=reason):
+        plan("hermes", tool_choice=choice)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +161,7 @@ def test_schemas_too_large_for_a_grammar_are_refused_as_tools():
 
 
 def test_unknown_format_can_be_forced_but_not_left_to_choose():
-    assert select_format("other", required=True) is HERMES
+    source = plan("other", tool_choice="required").sampling["structured_outputs"]["grammar"]
+    assert allows(source, hermes("nop", "{}"))
     with pytest.raises(Unsupported, match="set tool_choice to required"):
-        select_format("other", required=False)
+        plan("other")

@@ -1,7 +1,12 @@
 import pytest
 
-from bulkhead.gateway.tools.formats import HERMES, LLAMA3
-from bulkhead.gateway.tools.parser import ToolCallParser
+from bulkhead.chat_formats.reasoning import THINK
+from bulkhead.chat_formats.tools import PROMPTED, TOOL_FORMATS
+from bulkhead.gateway.tools.definitions import Function
+from bulkhead.gateway.tools.parser import Markup, OutputParser
+from tests.chat_shapes import join
+
+HERMES, LLAMA3 = TOOL_FORMATS["hermes"], TOOL_FORMATS["llama3"]
 
 
 def tagged(inside):
@@ -24,10 +29,15 @@ CALLS = [
     (LLAMA3, ' {"name": "add", "parameters": {"a": 1}}', "", ['{"a": 1}']),
     (LLAMA3, '<|python_tag|>{"type": "function", "name": "add", "parameters": {}}', "", ["{}"]),
     (LLAMA3, f"{ADD}; {ADD}", "", ['{"a": 1}'] * 2),
+    (PROMPTED, f"<tool_call>[\n{ADD},\n{ADD}\n]</tool_call>", "", ['{"a": 1}'] * 2),
+    (PROMPTED, f"So:\n{tagged(ADD)}\n{tagged(ADD)}", "So:", ['{"a": 1}'] * 2),
+    (HERMES, f"<think>{tagged(ADD)}</think>\n{tagged(ADD)}", f"<think>{tagged(ADD)}</think>", ['{"a": 1}']),
 ]
 TEXTS = [
     (HERMES, " a < b,  <tool> </tool_call> <tool_ca"),
     (HERMES, ADD),
+    (HERMES, f"\n<think>Or {tagged(ADD)}?</think>\n\nNo. "),
+    (HERMES, f"<think>Or {tagged(ADD)} </thi"),
     (HERMES, tagged("add(1)")),
     (HERMES, tagged(ADD.replace("add", "remove_all"))),
     (HERMES, tagged('{"name": "add" "arguments"')),
@@ -40,17 +50,18 @@ TEXTS = [
 ]
 
 
+def parser_for(tool_format):
+    return OutputParser(Markup(THINK, False, tool_format, {"add": Function({}, strict=False)}))
+
+
 def read(tool_format, text, size, truncated=False):
-    parser, content, arguments = ToolCallParser(tool_format, {"add"}), "", []
+    parser, pieces = parser_for(tool_format), []
     for at in range(0, len(text), size):
-        new, deltas = parser.read(text[at : at + size], last=at + size >= len(text), truncated=truncated)
-        content += new
-        for delta in deltas:
-            if "id" in delta:
-                assert (delta["index"], delta["function"]["name"]) == (len(arguments), "add")
-                arguments.append("")
-            arguments[delta["index"]] += delta["function"]["arguments"]
-    return content, arguments, parser.called
+        reason = None if at + size < len(text) else "length" if truncated else "stop"
+        pieces += parser.read(text[at : at + size], reason)
+    said = join(pieces)
+    assert all(name == "add" for name, _ in said.calls)
+    return said.text, [arguments for _, arguments in said.calls], parser.called
 
 
 @pytest.mark.parametrize(("tool_format", "text", "content", "arguments"), CALLS)
@@ -97,7 +108,7 @@ def test_an_answer_that_is_cut_off_stays_whole(tool_format, text):
 
 
 def test_arguments_and_json_answers_are_passed_on_before_they_are_whole():
-    parser = ToolCallParser(HERMES, {"add"})
-    _, (delta,) = parser.read('<tool_call>{"name": "add", "arguments": {"a": "lo', last=False)
-    assert delta["function"]["arguments"] == '{"a": "lo' and not parser.called
-    assert ToolCallParser(LLAMA3, {"add"}).read('{"city": "Pa', last=False) == ('{"city": "Pa', [])
+    parser = parser_for(HERMES)
+    said = join(parser.read('<tool_call>{"name": "add", "arguments": {"a": "lo', None))
+    assert said.calls == [("add", '{"a": "lo')] and not parser.called
+    assert join(parser_for(LLAMA3).read('{"city": "Pa', None)).text == '{"city": "Pa'

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from bulkhead.chat_formats.traits import ChatTraits
 from bulkhead.settings.generation import SamplingDefaults
 from bulkhead.tasks import Task
 
@@ -20,11 +21,12 @@ class ModelInfo:
     weight_bytes: int
     kv_bytes: int
     tool_format: str | None = None
-    """`hermes`, `llama3` or `other`; None if the chat template takes no tools."""
+    """Such as `hermes`; `other` if it is unknown, and None if the model was taught none."""
     special_markers: dict[str, int] = field(default_factory=dict, hash=False)
-    """The markers of tool calls, such as `<tool_call>`, that are special tokens, with their ids."""
+    """The special tokens in the markers of calls and reasoning, such as `<tool_call>`, with their ids."""
     state_bytes: int = 0
     """Of all slots of recurrent state."""
+    chat: ChatTraits = field(default_factory=ChatTraits, kw_only=True)
     max_images: int = field(default=0, kw_only=True)
     """In a request. 0 if the model takes none."""
     tasks: tuple[Task, ...] = ("generate", "embed")

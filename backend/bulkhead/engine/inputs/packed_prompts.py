@@ -1,5 +1,6 @@
 """A prompt as the queue holds it: of a checked type and size, compact, and out of the caller's reach."""
 
+import json
 import sys
 from array import array
 from collections.abc import Sequence
@@ -17,6 +18,12 @@ from bulkhead.prompts import Chat, Prompt, TextPair
 class SerializedChat:
     json: bytes
     has_tools: bool
+    continues: bool = False
+
+    def prefill(self) -> str | None:
+        """The text that the model is to go on with."""
+        content = json.loads(self.json)["messages"][-1]["content"] if self.continues else None
+        return content[-1]["text"] if isinstance(content, list) else content
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +47,7 @@ def pack(prompt: Prompt | TextPair) -> PackedPrompt:
             limits.utf8_size(text, "a text of the pair", limits.MAX_PROMPT_BYTES)
         return PackedPair(prompt.first, prompt.second)
     if isinstance(prompt, Chat):
-        return SerializedChat(serialize(prompt).encode(), bool(prompt.tools))
+        return SerializedChat(serialize(prompt).encode(), bool(prompt.tools), prompt.continue_final_message)
     if isinstance(prompt, str | bytes):
         limits.utf8_size(as_text(prompt), "the prompt", limits.MAX_PROMPT_BYTES)
         return prompt

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 from msgspec import structs
 
 from bulkhead import limits, values
+from bulkhead.chat_formats.reasoning import REASONING_FORMATS
+from bulkhead.chat_formats.traits import ChatTraits
 from bulkhead.engine.core.prompt_tiles import PromptTiles
 from bulkhead.engine.executors import LAST_TIER, TIER_BYTES, TIER_CPU_S
 from bulkhead.engine.inputs.chat.image_parts import take_images
@@ -32,6 +34,7 @@ from bulkhead.engine.inputs.sandbox import NeedsNextTier, Sandbox
 from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.engine.inputs.tokenizer import Tokenizer
 from bulkhead.engine.structured_output.constraint import BadWords, Constraint, Rules
+from bulkhead.engine.structured_output.reasoning import Phase, ReasoningRules, ReasoningTokens
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.files import path_text, read_object
 from bulkhead.image_sources import split_prompt
@@ -67,6 +70,7 @@ class ProcessedInputs:
     second_text: int = 0
     """As in `Sequence`."""
     tiles: PromptTiles | None = field(default=None, kw_only=True)
+    starts_in_reasoning: bool = field(default=False, kw_only=True)
 
     @property
     def size(self) -> int:
@@ -104,8 +108,11 @@ class InputPreprocessor:
             [Sandbox(cpu_s, final=tier == LAST_TIER) for tier, cpu_s in enumerate(TIER_CPU_S)]
             for _ in range(2)
         )
-        self._template = ChatTemplate(tokenizer.files, self._chat_sandboxes[-1]) if tokenizer else None
+        self._template = ChatTemplate(tokenizer, self._chat_sandboxes[-1], settings) if tokenizer else None
         self.tool_format = self._template.tool_format if self._template else None
+        self.chat_traits = self._template.traits if self._template else ChatTraits(shows_tools=False)
+        markers = REASONING_FORMATS.get(self.chat_traits.reasoning_format or "")
+        self._reasoning = ReasoningTokens(markers, tokenizer) if markers and tokenizer else None
 
     def take_images(self, prompt: Prompt | TextPair) -> tuple[Prompt | TextPair, list[PackedImage], int]:
         """The prompt without its images, the images, and an estimate of their tokens from above."""
@@ -163,7 +170,20 @@ class InputPreprocessor:
         room, stop_ids = self._length - len(ids), self._stop_ids(params)
         if params.min_tokens and params.allowed_token_ids and stop_ids.issuperset(params.allowed_token_ids):
             raise InvalidArgument("allowed_token_ids holds only stop tokens, which min_tokens forbids")
-        return ProcessedInputs(ids, min(params.max_tokens or room, room), stop_ids, constraints, tiles=tiles)
+        phase = Phase.ANSWER
+        if self._reasoning:
+            phase = self._reasoning.phase_after(
+                ids, prompt.prefill() if isinstance(prompt, SerializedChat) else None
+            )
+            constraints = self._with_reasoning(self._reasoning, phase, params, constraints)
+        return ProcessedInputs(
+            ids,
+            min(params.max_tokens or room, room),
+            stop_ids,
+            constraints,
+            tiles=tiles,
+            starts_in_reasoning=phase is Phase.REASONING,
+        )
 
     def prepare_pooled(
         self, prompt: PackedPrompt, params: PoolingParams = _EMBED, tier: int = LAST_TIER
@@ -234,6 +254,24 @@ class InputPreprocessor:
             sandbox.close()
         if self.images:
             self.images.close()
+
+    def _with_reasoning(
+        self, tokens: ReasoningTokens, phase: Phase, params: SamplingParams, constraints: list[Constraint]
+    ) -> list[Constraint]:
+        """Constraints that also enforce the budget, and whose grammar waits for the answer."""
+        budget, waits = params.thinking_token_budget, params.structured_outputs_after_reasoning
+        if waits is None:
+            waits = self.chat_traits.separates_reasoning or budget is not None
+        grammar = constraints[0].rules.grammar if constraints else None
+        if phase is Phase.ANSWER or not (waits if grammar else budget is not None):
+            return constraints
+        plain = Rules(self.sampled_vocab_size, self._stop_ids(params), self._eos_ids, None, None)
+        rules = constraints[0].rules if constraints else plain
+        # A grammar for calls writes the header of each message itself.
+        header = tokens.answer_opener.next_token.get(b"")
+        opens_answer = bool(grammar and header is not None and not grammar.first[0] >> header & 1)
+        rules.reasoning = ReasoningRules(tokens, phase, budget, opens_answer)
+        return constraints or [Constraint(rules) for _ in range(params.n)]
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         _check_ids("stop_token_ids", params.stop_token_ids, self._vocab_size)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from bulkhead.engine.structured_output.reasoning import Phase, ReasoningRules, ReasoningTracker
 from bulkhead.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class Rules:
     eos_ids: frozenset[int]
     grammar: "Grammar | None"
     bad_words: BadWords | None
+    reasoning: ReasoningRules | None = None
     first: tuple[bytes, bool] | None = None
     """The mask that every sample starts with, and whether it is finished by then."""
 
@@ -81,6 +83,9 @@ class Constraint:
         # A matcher can take many megabytes, so a sample has none until it has a token.
         self._matcher: LLMatcher | None = None
         self._tokens = array("i")
+        self._tracker: ReasoningTracker | None = None
+        self._for_answer: int | None = None
+        """What the grammar allows while a marker may come instead. None if it has taken no token."""
 
     def advance(self, token: int | None) -> bytes:
         """Take the sample's next token (None before the first), and give a bit for each that may follow."""
@@ -100,15 +105,43 @@ class Constraint:
     def _mask(self, token: int | None) -> bytes:
         rules = self.rules
         allowed = (1 << rules.size) - 1
-        if rules.grammar:
+        if rules.reasoning:
+            allowed &= self._follow_reasoning(rules.reasoning, token)
+        elif rules.grammar:
             allowed &= self._follow(rules.grammar, token)
         if rules.bad_words and not self.finished:
             if token is not None:
                 self._tokens.append(token)
-            allowed &= ~rules.bad_words.banned_after(self._tokens)
+            if not self._tracker or self._tracker.forced_token() is None:
+                allowed &= ~rules.bad_words.banned_after(self._tokens)
         if not allowed and not self.finished:
             raise InvalidArgument("structured_outputs and bad_words leave no token to choose; loosen them")
         return allowed.to_bytes((rules.size + 7) // 8, "little")
+
+    def _follow_reasoning(self, reasoning: ReasoningRules, token: int | None) -> int:
+        grammar, tracker = self.rules.grammar, self._tracker or ReasoningTracker(reasoning)
+        self._tracker, phase = tracker, tracker.phase
+        if grammar and phase is Phase.ANSWER:
+            return self._follow(grammar, token)
+        unseen_by_grammar = -1 if tracker.holds_grammar else tracker.blank_tokens()
+        if token is not None and phase is not Phase.ANSWER:
+            tracker.advance(token)
+        if (forced := tracker.forced_token()) is not None:
+            return 1 << forced
+        if not grammar:
+            return -1
+        if tracker.phase is Phase.REASONING:
+            # An end here would leave the grammar unmet.
+            return ~(token_set(self.rules.eos_ids) | tracker.overshooting_tokens())
+        if tracker.holds_grammar:
+            return tracker.marker_tokens()
+        if phase is Phase.REASONING and self._for_answer is not None:
+            # It has taken the opener's first tokens, which might have been the answer's.
+            self._matcher, self._for_answer = grammar.matcher(), None
+        allowed = self._follow(grammar, None) if self._for_answer is None else self._for_answer
+        if token is not None and not unseen_by_grammar >> token & 1:
+            allowed = self._for_answer = self._follow(grammar, token) if allowed >> token & 1 else 0
+        return allowed | tracker.marker_tokens()
 
     def _follow(self, grammar: "Grammar", token: int | None) -> int:
         rules, matcher = self.rules, self._matcher

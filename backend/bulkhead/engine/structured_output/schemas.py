@@ -130,6 +130,10 @@ def _check(field: str, node: Schema, root: Schema, lenient: bool) -> Iterator[_F
             yield _unenforceable(field, what, _REMEDIES.get(keyword, "remove it"))
 
 
+def cannot_enforce(source: str, field: str, what: str, remedy: str) -> InvalidArgument:
+    return _refusal(source, _unenforceable(field, what, remedy))
+
+
 def _unenforceable(field: str, what: str, remedy: str) -> _Fault:
     return _Fault(field, f"has {what}, which cannot be enforced; {remedy}", passable=True)
 

@@ -8,16 +8,17 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from bulkhead.engine.structured_output.arguments import argument_rules
 from bulkhead.engine.structured_output.narrowing import Schema
 from bulkhead.engine.structured_output.schemas import adapt
 from bulkhead.engine.structured_output.validation import LIMITS, compile_error
 from bulkhead.errors import InvalidArgument
-from bulkhead.tool_calls import SOURCE_KEY
+from bulkhead.tool_calls import SOURCE_KEY, SYNTAX_KEY
 
 __all__ = ["LIMITS", "translate"]
 
 # A rule that the gateway has written for a function's arguments, or for an answer.
-_SCHEMA_RULE = re.compile(rf'^(\w+: %json )(\{{"{SOURCE_KEY}".*)$', re.MULTILINE)
+_SCHEMA_RULE = re.compile(rf'^(\w+): %json (\{{"{SOURCE_KEY}".*)$', re.MULTILINE)
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE)
 # Room for any indentation, but not for a model that would write blanks until its tokens run out.
 _JSON_BLANKS = r"[ \t\r\n]{1,40}"
@@ -53,6 +54,14 @@ def _grammar(kind: str, source: Any, prepare: Callable[[Schema], Schema]) -> str
         raise InvalidArgument(f"is not valid: {error}") from None
 
 
+def _schema_rule(name: str, schema: Schema, prepare: Callable[[Schema], Schema]) -> str:
+    return (
+        argument_rules(name, schema)
+        if SYNTAX_KEY in schema
+        else f"{name}: %json {json.dumps(prepare(schema))}"
+    )
+
+
 def _lark(kind: str, source: Any, prepare: Callable[[Schema], Schema]) -> str:
     if kind == "regex":
         return f"start: /{regex_to_lark(source, 'd')}/"
@@ -63,7 +72,7 @@ def _lark(kind: str, source: Any, prepare: Callable[[Schema], Schema]) -> str:
     if kind == "grammar":
         if _GBNF_RULE.search(source):
             return str(gbnf_to_lark(source))
-        return _SCHEMA_RULE.sub(lambda rule: rule[1] + json.dumps(prepare(json.loads(rule[2]))), source)
+        return _SCHEMA_RULE.sub(lambda rule: _schema_rule(rule[1], json.loads(rule[2]), prepare), source)
     schema: dict[str, Any] = {"type": "object"} if kind == "json_object" else json.loads(source)
     schema["x-guidance"] = {"whitespace_pattern": _JSON_BLANKS} | schema.get("x-guidance", {})
     return f"start: %json {json.dumps(prepare(schema))}"

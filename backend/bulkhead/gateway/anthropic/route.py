@@ -6,6 +6,7 @@ import re
 from starlette.responses import Response
 
 from bulkhead import values
+from bulkhead.chat_formats.tools import NAME
 from bulkhead.errors import Unsupported
 from bulkhead.gateway import fields
 from bulkhead.gateway.anthropic.blocks import read_messages
@@ -16,7 +17,6 @@ from bulkhead.gateway.fields import Body
 from bulkhead.gateway.incoming import Incoming
 from bulkhead.gateway.offload import offload
 from bulkhead.gateway.replies import json_response
-from bulkhead.gateway.tools.definitions import NAME
 from bulkhead.gateway.tools.plan import ReasoningRequest
 
 _NO_EFFECT = {"cache_control", "context_management", "diagnostics", "inference_geo", "speed", "betas"}

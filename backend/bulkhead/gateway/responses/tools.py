@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 
 from bulkhead import values
+from bulkhead.chat_formats.tools import NAME
 from bulkhead.errors import Unsupported
 from bulkhead.gateway import fields
 from bulkhead.gateway.fields import Body
-from bulkhead.gateway.tools.definitions import NAME
 
 CUSTOM_ARGUMENT = "input"
 """A custom tool takes free text. The model sees a function with this one parameter."""

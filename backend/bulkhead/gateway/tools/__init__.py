@@ -1,1 +1,1 @@
-"""Tool calls: a request's definitions, the grammar that enforces them, and the parser of the output."""
+"""A model's markup: how tools and reasoning get into a prompt, and how calls and reasoning are read back."""

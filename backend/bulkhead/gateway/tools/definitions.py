@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass
 
 from bulkhead import values
+from bulkhead.chat_formats.tools import NAME
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.gateway.fields import Body, flag, read_object
 
 MAX_TOOLS = 512
-NAME = r"[A-Za-z0-9_.:/-]{1,128}"
+_FUNCTION_KEYS = ("name", "description", "parameters", "strict", "return")
 # They tell other servers how to cache or load a tool. Here every tool is shown in full.
 _HINTS = ("cache_control", "defer_loading")
 
@@ -24,6 +25,13 @@ class ToolDefinitions:
     functions: dict[str, Function]
     required: bool
     parallel: bool
+    restricted: bool = False
+    """The model is shown more functions than these."""
+
+    @property
+    def needs_grammar(self) -> bool:
+        strict = any(function.strict for function in self.functions.values())
+        return self.required or self.restricted or strict or not self.parallel
 
 
 def read_tools(body: Body) -> ToolDefinitions | None:
@@ -31,11 +39,10 @@ def read_tools(body: Body) -> ToolDefinitions | None:
     functions = _read_functions(body.get("tools", []))
     choice = body.get("tool_choice", "auto")
     parallel = flag(body, "parallel_tool_calls", True)
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        return _read_allowed(choice, functions, parallel)
     if isinstance(choice, dict):
-        name = _function_of("tool_choice", choice, "name")["name"]
-        if name not in functions:
-            raise InvalidArgument(f"tool_choice names {values.show(name)}, which is not among tools")
-        return ToolDefinitions({name: functions[name]}, required=True, parallel=False)
+        return ToolDefinitions(_chosen("tool_choice", choice, functions), required=True, parallel=False)
     choice = values.one_of("none", "auto", "required")("tool_choice", choice)
     if choice == "required" and not functions:
         raise InvalidArgument("tool_choice is required and there are no tools; add one")
@@ -44,12 +51,34 @@ def read_tools(body: Body) -> ToolDefinitions | None:
     )
 
 
+def _read_allowed(choice: Body, functions: dict[str, Function], parallel: bool) -> ToolDefinitions | None:
+    key = "tool_choice.allowed_tools"
+    given = read_object("tool_choice", choice, "type", "allowed_tools").get("allowed_tools")
+    given = read_object(key, given, "mode", "tools")
+    required = values.one_of("auto", "required")(f"{key}.mode", given.get("mode", "auto")) == "required"
+    if not isinstance(listed := given.get("tools"), list) or len(listed) > MAX_TOOLS:
+        raise values.wrong(f"{key}.tools", f"a list of at most {MAX_TOOLS}", listed)
+    allowed: dict[str, Function] = {}
+    for at, tool in enumerate(listed):
+        allowed |= _chosen(f"{key}.tools[{at}]", tool, functions)
+    if required and not allowed:
+        raise InvalidArgument(f"{key} requires a call and lists no tools; add one")
+    return ToolDefinitions(allowed, required, parallel, len(allowed) < len(functions)) if allowed else None
+
+
+def _chosen(key: str, value: object, functions: dict[str, Function]) -> dict[str, Function]:
+    name = _function_of(key, value, *_FUNCTION_KEYS)["name"]
+    if name not in functions:
+        raise InvalidArgument(f"{key} names {values.show(name)}, which is not among tools")
+    return {name: functions[name]}
+
+
 def _read_functions(tools: object) -> dict[str, Function]:
     if not isinstance(tools, list) or len(tools) > MAX_TOOLS:
         raise values.wrong("tools", f"a list of at most {MAX_TOOLS}", tools)
     functions = {}
     for at, tool in enumerate(tools):
-        given = _function_of(f"tools[{at}]", tool, "name", "description", "parameters", "strict", "return")
+        given = _function_of(f"tools[{at}]", tool, *_FUNCTION_KEYS)
         if given["name"] in functions:
             raise InvalidArgument(f"tools has two functions named {values.show(given['name'])}; rename one")
         schema = given.get("parameters") or {"additionalProperties": False}

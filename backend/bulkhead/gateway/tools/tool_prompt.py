@@ -1,68 +1,55 @@
-"""Tools, calls and results as plain messages, for a chat template that would leave them out."""
+"""Tools, calls and results as plain messages, for a chat template that would leave them out.
+
+Small models repeat whatever markup they are shown. So the example of a call names a real function, and
+a result comes in words, with no tags.
+"""
 
 import json
 
-from bulkhead import values
-from bulkhead.errors import Unsupported
+from bulkhead.chat_formats.tools import ToolFormat
 from bulkhead.gateway.fields import Body
-from bulkhead.gateway.tools.formats import HERMES
-from bulkhead.tool_calls import read_arguments
+from bulkhead.gateway.tools.history import calls_of, parts_of, with_calls_as_text
+from bulkhead.gateway.tools.writer import write_calls
 
-_INSTRUCTIONS = """These functions are available to you:
-<tools>
-{tools}
-</tools>
-To call one, write its name and its arguments as JSON, in this form:
-<tool_call>
-{{"name": "NAME", "arguments": {{"KEY": "VALUE"}}}}
-</tool_call>"""
+_INSTRUCTIONS = """You can call these functions:
+<tools>{tools}</tools>
+
+When one of them helps with the user's request, reply with the call and nothing else. Take its arguments \
+from the request. A call has this form:
+{example}"""
+_RESULT = "The function {name} returned:"
+_AFTER_RESULTS = "Tell me the outcome in a sentence, or call another function if my request needs one."
+_EXAMPLES: Body = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 
 
-def as_plain_messages(messages: list[Body], tools: list[Body] | None) -> list[Body]:
+def as_plain_messages(messages: list[Body], tools: list[Body] | None, tool_format: ToolFormat) -> list[Body]:
     """The instructions go into the first message, since not every template has a system role."""
     plain: list[Body] = []
-    after_result = False
+    names: dict[str, str] = {}
     for at, message in enumerate(messages):
-        key, role = f"messages[{at}]", message["role"]
-        calls = message.get("tool_calls", [])
-        if not isinstance(calls, list):
-            raise values.wrong(f"{key}.tool_calls", "a list", calls)
-        content = message.get("content")
-        if content is None and (calls or role in ("assistant", "tool")):
-            content = ""
-        parts = [_text(key, content)] if content or not calls else []
-        text = "\n".join([*parts, *(_call(f"{key}.tool_calls", call) for call in calls)])
-        if role == "tool":
-            text = f"<tool_response>\n{text}\n</tool_response>"
+        key = f"messages[{at}]"
+        names |= {call_id: name for call_id, name, _ in calls_of(key, message)}
+        if message["role"] != "tool":
+            message = with_calls_as_text(key, message, tool_format)
+            plain.append(message | {"content": parts_of(key, message)})
+            continue
         # Some templates insist that roles alternate.
-        if role == "tool" and after_result:
-            plain[-1]["content"].append(text)
-        else:
-            plain.append({"role": "user" if role == "tool" else role, "content": [text]})
-        after_result = role == "tool"
+        if not at or messages[at - 1]["role"] != "tool":
+            plain.append({"role": "user", "content": []})
+        name = names.get(str(message.get("tool_call_id")), "that you called")
+        plain[-1]["content"] += [_RESULT.format(name=name), *(parts_of(key, message) or [""])]
+        if at + 1 == len(messages) or messages[at + 1]["role"] != "tool":
+            plain[-1]["content"].append(_AFTER_RESULTS)
     if tools:
-        listed = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+        example = write_calls(tool_format, [_example(tools[0]["function"])])
+        text = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False), example=example)
         first = plain[0]["content"]
-        first.insert(len(first) if plain[0]["role"] == "system" else 0, _INSTRUCTIONS.format(tools=listed))
+        first.insert(len(first) if plain[0]["role"] == "system" else 0, text)
     return plain
 
 
-def _text(key: str, content: object) -> str:
-    texts = []
-    for part in content if isinstance(content, list) else [{"text": content}]:
-        if isinstance(part, dict) and part.get("type", "text") != "text":
-            raise Unsupported(f"{key} has a part of type {values.show(part['type'])}; only text is served")
-        text = part.get("text") if isinstance(part, dict) else part
-        if not isinstance(text, str):
-            raise values.wrong(f"{key}.content", "a string or a list of text parts", content)
-        texts.append(text)
-    return "\n".join(texts)
-
-
-def _call(key: str, call: object) -> str:
-    function = call.get("function") if isinstance(call, dict) else None
-    if not isinstance(function, dict):
-        raise values.wrong(f"each entry of {key}", "an object with a function", call)
-    arguments = read_arguments(function.get("arguments"))
-    text = json.dumps({"name": function.get("name"), "arguments": arguments}, ensure_ascii=False)
-    return f"{HERMES.opener}\n{text}\n{HERMES.closer}"
+def _example(function: Body) -> tuple[str, Body]:
+    named = (function.get("parameters") or {}).get("properties")
+    parts = named.items() if isinstance(named, dict) else ()
+    kinds = {key: part.get("type") if isinstance(part, dict) else None for key, part in parts}
+    return function["name"], {key: _EXAMPLES.get(str(kind), "...") for key, kind in kinds.items()}

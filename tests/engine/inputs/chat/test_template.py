@@ -7,6 +7,7 @@ from bulkhead.engine.inputs.sandbox import Sandbox
 from bulkhead.engine.inputs.tokenizer import Tokenizer
 from bulkhead.errors import BulkheadError, InvalidArgument, Unsupported
 from bulkhead.settings import Settings
+from bulkhead.settings.parsing import parse_settings
 from tests.vocabularies import open_preprocessor, prepare, write_byte_level, write_json, write_sentencepiece
 
 TEMPLATE = """{{ bos_token }}
@@ -40,9 +41,13 @@ def sandbox():
     sandbox.close()
 
 
+def load(folder, sandbox, **settings):
+    return ChatTemplate(Tokenizer.load(folder), sandbox, parse_settings({"model": str(folder), **settings}))
+
+
 @pytest.fixture
 def render(sandbox):
-    return lambda folder, *chat: ChatTemplate(Tokenizer.load(folder).files, sandbox).render(Chat(*chat))
+    return lambda folder, *chat: load(folder, sandbox).render(Chat(*chat))
 
 
 @pytest.mark.parametrize("tools", [None, TOOLS])
@@ -171,14 +176,59 @@ SYSTEM = "messages[0].role == 'system'"
         (LISTED + "<tool_call>", "hermes"),
         ("{% if " + SYSTEM + " %}{{ raise_exception('No') }}{% endif %}" + LISTED + "<tool_call>", "hermes"),
         (LISTED + 'ipython "parameters"', "llama3"),
-        (LISTED + "<tool_call><function=", "other"),
+        (LISTED + "<tool_call><function=", "qwen3_xml"),
+        (LISTED + "<call>", "other"),
     ],
 )
 def test_a_template_has_a_tool_format_only_if_it_shows_tools(
     sandbox, tmp_path, caplog, template, tool_format
 ):
-    found = ChatTemplate(Tokenizer.load(write_byte_level(tmp_path, chat_template=template)).files, sandbox)
+    found = load(write_byte_level(tmp_path, chat_template=template), sandbox)
     assert found.tool_format == tool_format
     for _ in range(2):
         assert ("météo" in found.render(Chat(HELLO, TOOLS))) == (tool_format is not None)
     assert caplog.text.count("chat template leaves out") == (tool_format is None)
+
+
+@pytest.mark.parametrize("trim", ["", " | trim"])
+@pytest.mark.parametrize("prefill", ["The answer is ", "H", ""])
+def test_a_final_message_is_continued_as_in_transformers(sandbox, tmp_path, trim, prefill):
+    write_byte_level(tmp_path, chat_template=TEMPLATE.replace("message.content", f"message.content{trim}"))
+    messages = [*HELLO, {"role": "assistant", "content": prefill}]
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    expected = theirs.apply_chat_template(messages, continue_final_message=True, tokenize=False)
+    assert load(tmp_path, sandbox).render(Chat(messages, continue_final_message=True)) == expected
+
+
+@pytest.mark.parametrize(
+    ("last", "reason"),
+    [(conversation("{}")[2], "ends with text"), ({"role": "system", "content": "a"}, "leaves out the last")],
+)
+def test_a_message_that_cannot_be_continued_is_refused(sandbox, tmp_path, last, reason):
+    template = load(write_byte_level(tmp_path, chat_template=TEMPLATE), sandbox)
+    with pytest.raises(InvalidArgument, match=reason):
+        template.render(Chat([*HELLO, last], continue_final_message=True))
+
+
+def test_the_setting_replaces_the_template_with_a_text_or_a_file(sandbox, tmp_path):
+    write_byte_level(tmp_path, chat_template="theirs")
+    (tmp_path / "ours.jinja").write_text("file {{ messages | length }}")
+    for setting, text in (("text {{ 1 }}", "text 1"), (str(tmp_path / "ours.jinja"), "file 1")):
+        assert load(tmp_path, sandbox, chat_template=setting).render(Chat(HELLO)) == text
+    with pytest.raises(InvalidArgument, match="neither a file nor a Jinja template"):
+        load(tmp_path, sandbox, chat_template="missing.jinja")
+
+
+@pytest.mark.parametrize(
+    ("markup", "parser", "tool_format"),
+    [
+        ("<tool_call>", "qwen3_coder", "qwen3_xml"),
+        ("[TOOL_CALLS]", "mistral", "mistral_v3"),
+        ("", "mistral", "mistral"),
+        ("<tool_call>", "granite", "hermes"),
+    ],
+)
+def test_tool_call_parser_overrides_the_template(sandbox, tmp_path, caplog, markup, parser, tool_format):
+    write_byte_level(tmp_path, chat_template=LISTED + markup)
+    assert load(tmp_path, sandbox, tool_call_parser=parser).tool_format == tool_format
+    assert ("The template decides" in caplog.text) == (parser == "granite")

@@ -11,7 +11,7 @@ from bulkhead.prompts import Chat
 from bulkhead.tool_calls import read_arguments
 from bulkhead.values import show, wrong
 
-_SET_HERE = {"messages", "tools", "documents", "add_generation_prompt"}
+_SET_HERE = {"messages", "tools", "documents", "add_generation_prompt", "continue_final_message"}
 
 
 def serialize(chat: Chat) -> str:
@@ -36,6 +36,11 @@ def serialize(chat: Chat) -> str:
     messages = [_message(f"messages[{at}]", message) for at, message in enumerate(chat.messages)]
     # Again, now that the arguments of calls are no longer text.
     limits.check_nesting(messages, "the chat")
+    if chat.continue_final_message:
+        last = messages[-1]
+        if "tool_calls" in last or (isinstance(last["content"], list) and last["content"][-1] == IMAGE_MARK):
+            raise InvalidArgument("continue_final_message needs a last message that ends with text")
+        variables = variables | {"continue_final_message": True}
     try:
         text = json.dumps({**variables, "messages": messages, "tools": tools or None}, ensure_ascii=False)
     except (TypeError, ValueError) as error:

@@ -13,6 +13,8 @@ from bulkhead.errors import InvalidArgument
 from bulkhead.limits import MAX_PROMPT_BYTES
 
 _PROBE = "bulkhead_probe"
+_END_OF_PREFILL = "bulkhead_end_of_prefill"
+_REASONING_KEYS = ("reasoning", "reasoning_content", "thinking")
 
 
 class _Generation(Extension):
@@ -26,7 +28,16 @@ class _Generation(Extension):
 
 
 def render(template: str, chat: str, named_tokens: dict[str, str]) -> str:
-    variables = named_tokens | json.loads(chat) | {"documents": None, "add_generation_prompt": True}
+    variables: dict[str, Any] = named_tokens | json.loads(chat) | {"documents": None}
+    continues = variables.pop("continue_final_message", False)
+    variables["add_generation_prompt"] = not continues
+    if continues:
+        last = variables["messages"][-1]
+        holder, key = (last, "content") if isinstance(last["content"], str) else (last["content"][-1], "text")
+        holder[key] += f"{_END_OF_PREFILL} "
+    for message in variables["messages"]:
+        if message["role"] == "assistant":
+            _offer_reasoning(message, template)
     if _wants_parts(template):
         for message in variables["messages"]:
             if isinstance(message["content"], str):
@@ -36,7 +47,30 @@ def render(template: str, chat: str, named_tokens: dict[str, str]) -> str:
         text += part.encode()
         if len(text) > MAX_PROMPT_BYTES:
             raise InvalidArgument(f"gives more than {MAX_PROMPT_BYTES:,} bytes; shorten the chat")
-    return text.decode()
+    return _up_to_prefill(text.decode()) if continues else text.decode()
+
+
+def _offer_reasoning(message: dict[str, Any], template: str) -> None:
+    """Put an earlier turn's reasoning wherever templates look for it. Each decides whether to show it."""
+    reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key)), None)
+    if not isinstance(reasoning, str):
+        return
+    if isinstance(content := message["content"], str):
+        if "[THINK]" in template and "reasoning_content" not in template:
+            # Mistral's first reasoning models take it only as a part of the content.
+            message["content"] = f"[THINK]{reasoning}[/THINK]{content}"
+        elif "<|channel|>analysis" in template and content and "tool_calls" in message:
+            # gpt-oss's template has one place for both before a call, and refuses a turn that has both.
+            reasoning, message["content"] = f"{reasoning}\n\n{content}", ""
+    message |= dict.fromkeys(_REASONING_KEYS, reasoning)
+
+
+def _up_to_prefill(text: str) -> str:
+    before, found, after = text.rpartition(_END_OF_PREFILL)
+    if not found:
+        raise InvalidArgument("leaves out the last message's text, so continue_final_message cannot be used")
+    # A template that trims a message has taken the space after the mark.
+    return before if after.startswith(" ") else before.rstrip()
 
 
 @lru_cache(maxsize=4)

@@ -4,51 +4,42 @@ import contextlib
 import logging
 import os
 import re
-from functools import cached_property
+from pathlib import Path
 
+from msgspec import convert, structs
+
+from bulkhead.chat_formats.traits import ChatTraits
+from bulkhead.engine.inputs.chat.detection import find_reasoning_format, find_tool_format
 from bulkhead.engine.inputs.chat.messages import serialize
 from bulkhead.engine.inputs.sandbox import Sandbox
+from bulkhead.engine.inputs.tokenizer import Tokenizer
 from bulkhead.engine.inputs.tokenizer.files import TokenizerFiles
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.files import read_object, read_text
 from bulkhead.prompts import Chat
-from bulkhead.tool_calls import HERMES_OPENER
+from bulkhead.settings import Settings
+from bulkhead.settings.chat import is_inline
 
 log = logging.getLogger("bulkhead")
 
 _FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-_PROBE_NAME = "bulkhead_probe"
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": _PROBE_NAME,
-        "description": "Finds a city.",
-        "parameters": {
-            "type": "object",
-            "properties": {"city": {"type": "string", "description": "Its name."}},
-            "required": ["city"],
-        },
-    },
-}
+_WORTH_PROBING = re.compile(r"\btools\b|think|reasoning")
 
 
 class ChatTemplate:
-    def __init__(self, files: TokenizerFiles, sandbox: Sandbox) -> None:
-        self._named_tokens = files.named_tokens
+    def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox, settings: Settings) -> None:
+        self._named_tokens = tokenizer.files.named_tokens
         self._sandbox = sandbox
-        self._templates = _read_templates(files)
+        self._templates = _read_setting(settings.chat_template) or _read_templates(tokenizer.files)
         self._warned = False
-
-    @cached_property
-    def tool_format(self) -> str | None:
-        """How the model was taught to call tools. None if its template shows it none."""
-        template = self._templates.get("tool_use") or self._templates.get("default", "")
-        if not re.search(r"\btools\b", template) or not self._shows_tools():
-            return None
-        # Some families put XML, not JSON, between the same tags.
-        if HERMES_OPENER in template and not re.search("<function=|<arg_key>", template):
-            return "hermes"
-        return "llama3" if "ipython" in template and '"parameters"' in template else "other"
+        traits, markup = self._probe()
+        added = set(tokenizer.added.values())
+        self.tool_format = find_tool_format(markup, traits, added, settings.tool_call_parser)
+        self.traits = structs.replace(
+            traits,
+            reasoning_format=find_reasoning_format(markup, added, settings.reasoning_parser),
+            separates_reasoning=bool(settings.reasoning_parser),
+        )
 
     def render(self, chat: Chat) -> str:
         """The prompt for the assistant's next turn. It has its own start token, if it needs one."""
@@ -56,7 +47,7 @@ class ChatTemplate:
 
     def render_serialized(self, chat: str, has_tools: bool, sandbox: Sandbox) -> str:
         """The same for what `serialize` has made of a chat, in a sandbox of the caller's choice."""
-        if has_tools and self.tool_format is None and self._templates and not self._warned:
+        if has_tools and not self.traits.shows_tools and self._templates and not self._warned:
             self._warned = True
             log.warning(
                 "A chat has tools, which this model's chat template leaves out. "
@@ -64,17 +55,17 @@ class ChatTemplate:
             )
         return self._render(chat, has_tools, sandbox)
 
-    def _shows_tools(self) -> bool:
-        """A template may have the word and still not read the variable, or read it only in some chats."""
-        question = {"role": "user", "content": "Where is it?"}
-        for messages in ([question], [{"role": "system", "content": "Be brief."}, question]):
-            # A template that refuses one of these chats tells nothing by that.
+    def _probe(self) -> tuple[ChatTraits, str]:
+        """With them, the template's source and a sample of what it renders."""
+        template = self._templates.get("tool_use") or self._templates.get("default", "")
+        if _WORTH_PROBING.search(template):
+            from bulkhead.engine.inputs.chat.probing import probe
+
+            # A template that is too costly to probe may still serve some chats.
             with contextlib.suppress(InvalidArgument):
-                if _PROBE_NAME not in self._render(
-                    serialize(Chat(messages, [_PROBE_TOOL])), True, self._sandbox
-                ):
-                    return False
-        return True
+                traits, sample = self._sandbox.call("the chat template", probe, template, self._named_tokens)
+                return convert(traits, ChatTraits), template + sample
+        return ChatTraits(shows_tools=bool(re.search(r"\btools\b", template))), template
 
     def _render(self, chat: str, has_tools: bool, sandbox: Sandbox) -> str:
         # Jinja is imported only by those who chat.
@@ -84,9 +75,13 @@ class ChatTemplate:
         if not template:
             raise Unsupported(
                 "this model has no chat template; send the prompt as text, "
-                "or put a chat_template.jinja in the tokenizer's folder"
+                "set chat_template, or put a chat_template.jinja in the tokenizer's folder"
             )
         return str(sandbox.call("the chat template", render, template, chat, self._named_tokens))
+
+
+def _read_setting(setting: str | None) -> dict[str, str]:
+    return {"default": setting if is_inline(setting) else read_text(Path(setting))} if setting else {}
 
 
 def _read_templates(files: TokenizerFiles) -> dict[str, str]:
