@@ -74,6 +74,25 @@ def test_the_openai_client_gets_transformers_answers_also_through_a_killed_rank(
     wait_until(lambda: server.metric("bulkhead_image_tiles_encoded_total") == 4)
 
 
+def test_responses_and_messages_get_them_too(server, expected):
+    text, (image,) = CASES["sign"]
+    url = part_of(image)["image_url"]["url"]
+    parts = [
+        {"type": "input_image", "image_url": url, "detail": "auto"},
+        {"type": "input_text", "text": text},
+    ]
+    ask = {"model": "llm", "temperature": 0, "max_output_tokens": TOKENS}
+    response = server.client.responses.create(**ask, input=[{"role": "user", "content": parts}])
+    media_type, data = url.removeprefix("data:").split(";base64,")
+    source = {"type": "base64", "media_type": media_type, "data": data}
+    blocks = [{"type": "image", "source": source}, {"type": "text", "text": text}]
+    ask = {"model": "llm", "messages": [{"role": "user", "content": blocks}]}
+    with server.anthropic as client:
+        message = client.messages.create(**ask, max_tokens=TOKENS, extra_body={"temperature": 0})
+        assert client.messages.count_tokens(**ask).input_tokens == response.usage.input_tokens
+    assert response.output_text == message.content[0].text == expected["sign"][1]
+
+
 def test_the_image_tensor_and_our_client_get_them_too(server, expected):
     sampling = {"temperature": 0, "max_tokens": TOKENS}
     body = {"text_input": expected["sign"][0], "image": base64_of(sign("STOP")), "parameters": sampling}

@@ -123,8 +123,10 @@ class TracedClient(AsyncClient):
 def _operation(request: Request) -> str:
     if request.tokenize is not None:
         return "tokenize"
-    if request.embed:
+    if request.embed or request.task == "embed":
         return "embeddings"
+    if request.task:
+        return request.task
     return "chat" if isinstance(request.prompt, Chat) else "text_completion"
 
 
