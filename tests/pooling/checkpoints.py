@@ -28,6 +28,8 @@ def write_model(folder, family, kind="AutoModel", **config):
     randomize(model)
     model.save_pretrained(folder)
     write_tokenizer(folder)
+    # sentence-transformers would render each text with it.
+    Path(folder, "chat_template.jinja").unlink()
     return model.eval()
 
 

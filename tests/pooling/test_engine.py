@@ -1,7 +1,10 @@
 """Pooling through the whole engine: packing, chunks, and recovery."""
 
+import json
+import logging
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -51,7 +54,7 @@ def test_whole_texts_are_packed_and_get_the_same_bits_in_any_batch(classifier):
 def test_what_it_cannot_do_is_refused_with_what_it_can(classifier):
     engine, _, _ = classifier
     for ask in (lambda: engine.generate("a"), lambda: engine.embed("a"), lambda: engine.rerank("a", ["b"])):
-        with pytest.raises(Unsupported, match=r"^this model cannot .*; it can classify$"):
+        with pytest.raises(Unsupported, match=r": this model cannot .*; it can classify$"):
             ask()
     with pytest.raises(InvalidArgument, match="the prompt has 65 tokens and this model takes 64"):
         engine.classify([1] * 65)
@@ -100,3 +103,28 @@ def test_a_decoders_mean_has_the_same_bits_in_any_chunks_and_through_a_swap(
         assert engine.embed(text) == [expected] and engine.stats().restarts["crash"] == 1
     states = [each.last_hidden_state[0] for each in outputs_of(reference_model(folder).model, TEXTS[:6])]
     np.testing.assert_allclose(alone, [each.mean(0) for each in states], 2e-4, 2e-4)
+
+
+def test_an_encoder_passes_the_cuda_self_check_and_replays_graphs(tmp_path, monkeypatch, caplog):
+    sizes = {"num_hidden_layers": 2, "num_attention_heads": 1, "hidden_size": 24, "intermediate_size": 24}
+    model = write_classifier(tmp_path / "model", "modernbert", max_position_embeddings=20, **sizes)
+    texts = [TEXTS[0][:20], TEXTS[2][:9], TEXTS[1], TEXTS[3][:4]]
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    caplog.set_level(logging.INFO, "bulkhead")
+    audited = f"{Path(__file__).parents[1] / 'worker/devices/audited.py'}:AuditedWorker"
+    settings = {
+        "device": "cuda",
+        "dtype": "float32",
+        "standby": False,
+        "hang_timeout_s": 120,
+        "worker_cls": audited,
+    }
+    with Engine(
+        tmp_path / "model", max_num_seqs=4, max_num_batched_tokens=16, incident_dir=str(tmp_path), **settings
+    ) as engine:
+        found = engine.classify(texts, use_activation=False)
+    np.testing.assert_allclose(found, [each.logits[0] for each in outputs_of(model, texts)], 2e-4, 2e-4)
+    steps = [json.loads(line) for line in (tmp_path / "audit").read_text().splitlines()]
+    assert [(step["counts"], step["graph"]) for step in steps] == [([20], 0), ([9, 1, 4], 16)]
+    assert set((tmp_path / "launches").read_text().splitlines()) == {"known"}
+    assert "turned off" not in caplog.text

@@ -19,29 +19,13 @@ from tests.pooling.checkpoints import EMBEDDER, RERANKER, write_classifier
 from tests.servers import Serve, http_call, run_bulkhead
 
 QUERY = "Which animal sleeps through the winter?"
-_WORDS = [
-    "a",
-    "bear",
-    "sleeps",
-    "in",
-    "its",
-    "den",
-    "while",
-    "snow",
-    "covers",
-    "the",
-    "northern",
-    "forest",
-    "and",
-    "rivers",
-    "freeze",
-]
+_STORY = "a bear sleeps in its den while snow covers the northern forest and rivers freeze"
 DOCUMENTS = [
     "Trains to Lyon leave every hour.",
     "Bears hibernate from November until spring.",
     "Überwintern die Igel? 冬眠する動物 🦔",
     "  two\tblanks \n",
-    " ".join(random.Random(0).choices(_WORDS, k=600)),
+    " ".join(random.Random(0).choices(_STORY.split(), k=600)),
 ]
 
 

@@ -266,7 +266,8 @@ class RankLoader:
         self._run(runner, [1] * sequences)
         self._run(runner, [min(length, self._step_tokens)])
         self._run(runner, [min(length, (self._step_tokens + each) // sequences) for each in range(sequences)])
-        runner.sampler.profile_run()
+        if not self._sizes.is_encoder:
+            runner.sampler.profile_run()
         self._device.synchronize()
 
     def _run(self, runner: ModelRunner, counts: list[int]) -> float:

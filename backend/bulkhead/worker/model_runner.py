@@ -111,8 +111,9 @@ class ModelRunner:
         for counts in batches:
             hidden = self.hidden_states(scratch_step(self._scratch, counts), eager=False)
             if self._samples:
-                self.model.logits(hidden[:_SCORED_ROWS])
                 self._pooler.warm_up(hidden[: self._scratch])
+                if not self.model.texts:
+                    self.model.logits(hidden[:_SCORED_ROWS])
 
     def _graph_shapes(self, decode_sizes: list[int]) -> list[BatchShape]:
         if not self.model.recordable:
@@ -211,7 +212,8 @@ class ModelRunner:
 
     def run(self, step: Step) -> Callable[[], StepOutput]:
         self._add_new_sequences(step)
-        sampled = ToSample.of(step)
+        # Scratch steps ask for a token, which an encoder cannot give.
+        sampled = ToSample([], [], []) if self.model.texts else ToSample.of(step)
         wants_all = step.scores or step.pools or not self._samples
         shape, adapted = self._write(step, sampled)
         if step.image_spans:

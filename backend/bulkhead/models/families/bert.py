@@ -16,6 +16,7 @@ from bulkhead.models.layers.pooled import OUTSIDE, ClassificationHead, Dense
 
 def _encoder(config: Config, prefix: str, padding_id: int | None) -> Description:
     config.only("is_decoder", False)
+    config.get("tie_word_embeddings")
     config.only("position_embedding_type", "absolute")
     hidden, eps = config.size("hidden_size", 768), config.number("layer_norm_eps", 1e-12)
     heads, size = config.size("num_attention_heads"), head_size(config, "hidden_size", "num_attention_heads")

@@ -188,7 +188,8 @@ class CudaDevice(Device):
 
     def warm_up_batches(self, max_tokens: int, max_sequences: int) -> list[list[int]]:
         # `max_tokens` is also bounded by the length of one sequence, and several can fill a larger step.
-        step_tokens = self.settings.max_num_batched_tokens or self.step_tokens
+        # An encoder's longest text may exceed the token budget.
+        step_tokens = max(self.settings.max_num_batched_tokens or self.step_tokens, max_tokens)
         return self._batches(min(step_tokens, max_tokens * max_sequences), max_sequences)
 
     def warm_up_tiles(self, max_tokens: int) -> list[int]:
