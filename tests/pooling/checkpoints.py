@@ -21,6 +21,13 @@ ENCODERS = {
 }
 
 
+def reference():
+    """It takes seconds to import, and every process of a parallel run collects every test."""
+    import sentence_transformers
+
+    return sentence_transformers
+
+
 def write_model(folder, family, kind="AutoModel", **config):
     """Gives transformers' model."""
     config = transformers.AutoConfig.for_model(family, **TOKENS | (ENCODERS | FAMILIES)[family] | config)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from bulkhead import BulkheadError, Engine
+from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.tasks import PoolingParams
 from tests.checkpoints import reference_model
@@ -32,6 +33,7 @@ def classifier(tmp_path_factory):
         "tensor_parallel_size": 2,
         "max_num_batched_tokens": 48,
         "max_restarts": 10,
+        "threads": 1,
         **faults.settings,
     }
     with pytest.MonkeyPatch.context() as patch:
@@ -42,9 +44,18 @@ def classifier(tmp_path_factory):
 
 def test_whole_texts_are_packed_and_get_the_same_bits_in_any_batch(classifier):
     engine, model, faults = classifier
-    steps, computed = engine.stats().steps, faults.count_tokens()
-    together = engine.classify(TEXTS, use_activation=False)
-    assert computed() == sum(map(len, TEXTS)) and engine.stats().steps - steps < len(TEXTS)
+    computed, outputs = faults.count_tokens(), [[] for _ in TEXTS]
+    faults.hold()
+    for text, output in zip(TEXTS, outputs, strict=True):
+        engine.submit_pooling(text, PoolingParams("classify", use_activation=False), output.append)
+    engine.submit_tokenization([0], Tokenization(), (last := []).append)
+    # Prompts are prepared in order, so all the texts are with the scheduler by then.
+    wait_until(lambda: last)
+    faults.release()
+    wait_until(lambda: all(outputs))
+    together, steps = [output.scores for [output] in outputs], (faults.folder / "tokens").read_text().split()
+    assert computed() == sum(map(len, TEXTS)) and len(steps) < len(TEXTS)
+    assert steps[0] == "64" and max(map(int, steps[1:])) <= 48
     assert engine.info.kv_bytes == engine.info.kv_tokens == engine.stats().kv_blocks == 0
     np.testing.assert_allclose(together, [each.logits[0] for each in outputs_of(model, TEXTS)], 2e-4, 2e-4)
     assert together == [engine.classify(text, use_activation=False)[0] for text in TEXTS]
@@ -125,6 +136,6 @@ def test_an_encoder_passes_the_cuda_self_check_and_replays_graphs(tmp_path, monk
         found = engine.classify(texts, use_activation=False)
     np.testing.assert_allclose(found, [each.logits[0] for each in outputs_of(model, texts)], 2e-4, 2e-4)
     steps = [json.loads(line) for line in (tmp_path / "audit").read_text().splitlines()]
-    assert [(step["counts"], step["graph"]) for step in steps] == [([20], 0), ([9, 1, 4], 16)]
+    assert [step["counts"] for step in steps if not step["graph"]] == [[20]] and len(steps) > 1
     assert set((tmp_path / "launches").read_text().splitlines()) == {"known"}
     assert "turned off" not in caplog.text

@@ -56,14 +56,14 @@ def test_a_head_gives_transformers_logits_on_one_rank_and_two(tmp_path, name):
         np.testing.assert_allclose(found, expected, 2e-4, 2e-4)
 
 
-def test_the_cuda_kernels_give_them_too(tmp_path):
+def test_the_cuda_kernels_give_them_on_two_ranks(tmp_path):
+    """test_engine.py has ModernBERT on these kernels."""
+    model = write_classifier(
+        tmp_path, "xlm-roberta", num_labels=1, num_hidden_layers=1, num_attention_heads=2
+    )
     with triton_processes(1, TRITON_INTERPRET="1", PYTHONWARNINGS="ignore::RuntimeWarning") as pool:
-        for name, ranks in (("xlm-roberta", 2), ("modernbert-mean", 1)):
-            family, config = CLASSIFIERS[name]
-            small = {"num_hidden_layers": 2, "num_attention_heads": 2}
-            expected = logits_of(write_classifier(tmp_path / name, family, **config | small), family)
-            found = pool.submit(pooled_by_cuda_kernels, tmp_path / name, ranks, TEXTS, second_texts(family))
-            np.testing.assert_allclose(found.result(), expected, 2e-4, 2e-4)
+        found = pool.submit(pooled_by_cuda_kernels, tmp_path, 2, TEXTS, second_texts("xlm-roberta")).result()
+    np.testing.assert_allclose(found, logits_of(model, "xlm-roberta"), 2e-4, 2e-4)
 
 
 def test_a_checkpoint_from_tensorflow_loads_with_gamma_and_beta(tmp_path):

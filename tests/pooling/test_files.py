@@ -7,8 +7,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.sentence_transformer import modules
 
 from bulkhead import TextPair, hub
 from bulkhead.engine.inputs.packed_prompts import pack
@@ -24,6 +22,7 @@ from tests.models.ranks import allocations, cpu_kernels
 from tests.pooling.checkpoints import (
     RERANKER,
     edit_config,
+    reference,
     write_classifier,
     write_json,
     write_model,
@@ -55,8 +54,11 @@ def answers(folder, texts, task="embed"):
 
 def with_dense(base, folder, mode="mean", safe=True):
     torch.manual_seed(0)
+    modules = reference().sentence_transformer.modules
     later = [modules.Dense(72, 50), modules.Dense(50, 21, False, torch.nn.Identity()), modules.Normalize()]
-    model = SentenceTransformer(modules=[modules.Transformer(str(base)), modules.Pooling(72, mode), *later])
+    model = reference().SentenceTransformer(
+        modules=[modules.Transformer(str(base)), modules.Pooling(72, mode), *later]
+    )
     model.save(str(folder), create_model_card=False, safe_serialization=safe)
     return model
 
@@ -79,7 +81,9 @@ def test_each_mode_with_dense_modules_gives_sentence_transformers_embeddings(ber
 
 
 def test_an_encoder_with_no_such_files_takes_the_mean_as_sentence_transformers_does(bert):
-    np.testing.assert_allclose(answers(bert, TEXTS), SentenceTransformer(str(bert)).encode(TEXTS), atol=2e-5)
+    np.testing.assert_allclose(
+        answers(bert, TEXTS), reference().SentenceTransformer(str(bert)).encode(TEXTS), atol=2e-5
+    )
 
 
 def test_a_standby_lays_out_dense_modules_once_the_files_are_gone(bert, tmp_path):
@@ -159,12 +163,12 @@ def test_older_files_have_a_flag_for_each_mode(llama, flag, mode):
 def test_a_score_has_the_activation_that_cross_encoder_gives_it(tmp_path, named):
     write_classifier(tmp_path, "modernbert", num_labels=1)
     if named == "saved":
-        CrossEncoder(str(tmp_path), activation_fn=torch.nn.Identity()).save(
+        reference().CrossEncoder(str(tmp_path), activation_fn=torch.nn.Identity()).save(
             str(tmp_path), create_model_card=False
         )
     else:
         edit_config(tmp_path, **named)
-    expected = CrossEncoder(str(tmp_path)).predict([("Which?", text) for text in TEXTS])
+    expected = reference().CrossEncoder(str(tmp_path)).predict([("Which?", text) for text in TEXTS])
     found = answers(tmp_path, [TextPair("Which?", text) for text in TEXTS], "score")
     np.testing.assert_allclose(found[:, 0], expected, atol=1e-4)
 
@@ -233,12 +237,12 @@ def test_a_requests_parameters_must_fit_the_model(wrong):
 @pytest.mark.parametrize("vocabulary", ["tokenizer.json", "vocab.txt"])
 def test_texts_and_pairs_are_framed_and_cut_as_transformers_does(tmp_path, vocabulary):
     real = hub.fetch_tokenizer(parse_settings({"model": RERANKER}))
-    reference = transformers.AutoTokenizer.from_pretrained(real)
+    theirs = transformers.AutoTokenizer.from_pretrained(real)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(real / name, tmp_path)
     if vocabulary == "vocab.txt":
         (tmp_path / "tokenizer.json").unlink()
-        reference.backend_tokenizer.model.save(str(tmp_path))
+        theirs.backend_tokenizer.model.save(str(tmp_path))
     preprocessor, _ = open_preprocessor(tmp_path, 64)
     preprocessor.pooling = PoolingSpec(always_cuts=True)
     draw, words = random.Random(0), ["the", "Füchse", "東京", "[SEP]", "unaffable", " " * 900, "x" * 200]
@@ -249,9 +253,9 @@ def test_texts_and_pairs_are_framed_and_cut_as_transformers_does(tmp_path, vocab
             PoolingParams(truncate_prompt_tokens=cut),
             {"truncation": True, "max_length": cut or 64},
         )
-        assert preprocessor.prepare_pooled(first, params).prompt_ids == reference(first, **options).input_ids
+        assert preprocessor.prepare_pooled(first, params).prompt_ids == theirs(first, **options).input_ids
         found = preprocessor.prepare_pooled(pack(TextPair(first, second)), params)
-        expected = reference(first, second, **options)
+        expected = theirs(first, second, **options)
         assert (found.prompt_ids, found.second_text) == (expected.input_ids, expected.token_type_ids.index(1))
 
 

@@ -7,7 +7,6 @@ import shlex
 
 import numpy as np
 import pytest
-from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from bulkhead import Chat, TextPair
 from bulkhead.cli import inspect, status
@@ -15,7 +14,7 @@ from bulkhead.client import AsyncClient, Request, fetch_metrics
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.launch import write_model
 from tests.gateway.helpers import HELLO, GatewayServer
-from tests.pooling.checkpoints import EMBEDDER, RERANKER, write_classifier
+from tests.pooling.checkpoints import EMBEDDER, RERANKER, reference, write_classifier
 from tests.servers import Serve, http_call, run_bulkhead
 
 QUERY = "Which animal sleeps through the winter?"
@@ -52,7 +51,7 @@ def scores(server):
 def test_embeddings_are_sentence_transformers_and_the_same_in_any_batch(server):
     texts, client = [*DOCUMENTS, ""], server.serve.client
     found = client.embed(texts, model="embedder")
-    cosines = (np.array(found) * SentenceTransformer(EMBEDDER).encode(texts)).sum(1)
+    cosines = (np.array(found) * reference().SentenceTransformer(EMBEDDER).encode(texts)).sum(1)
     np.testing.assert_allclose(cosines, 1, atol=1e-5)
     assert found == [client.embed(text, model="embedder")[0] for text in texts]
     assert client.embed(texts[:2] * 40, model="embedder") == found[:2] * 40
@@ -66,7 +65,7 @@ def test_embeddings_are_sentence_transformers_and_the_same_in_any_batch(server):
 
 def test_scores_are_cross_encoders_and_the_same_in_any_batch(server, scores):
     np.testing.assert_allclose(
-        scores, CrossEncoder(RERANKER).predict([(QUERY, d) for d in DOCUMENTS]), atol=1e-3
+        scores, reference().CrossEncoder(RERANKER).predict([(QUERY, d) for d in DOCUMENTS]), atol=1e-3
     )
 
     async def alone():
