@@ -22,6 +22,7 @@ from tests.models.ranks import allocations, cpu_kernels
 from tests.pooling.checkpoints import (
     RERANKER,
     edit_config,
+    outputs_of,
     reference,
     write_classifier,
     write_json,
@@ -202,6 +203,22 @@ def test_task_runner_and_convert_choose_among_what_a_checkpoint_can_do(bert, lla
     assert tasks(reranker, convert="embed") == ("embed",) and allocations(loader(reranker, convert="embed"))
     write_modules(reranker, MEAN)
     assert tasks(reranker) == ("embed",)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_language_model_scores_by_two_of_its_tokens(tmp_path, tied):
+    model = write_model(tmp_path, "qwen3", "AutoModelForCausalLM", tie_word_embeddings=tied)
+    tokenizer = open_preprocessor(tmp_path)[1]
+    [output] = outputs_of(model, [tokenizer.encode("Which? That")])
+    logits = output.logits[0, -1, tokenizer.encode("ny")]
+    pair, overrides = [TextPair("Which?", " That")], {"architectures": ["Qwen3ForSequenceClassification"]}
+    edit_config(tmp_path, **overrides, classifier_from_token=["n", "y"], is_original_qwen3_reranker=True)
+    np.testing.assert_allclose(answers(tmp_path, pair, "score")[0], logits.softmax(0)[1:], atol=1e-4)
+    edit_config(tmp_path, method="no_post_processing")
+    np.testing.assert_allclose(answers(tmp_path, pair, "classify")[0], logits.softmax(0), atol=1e-4)
+    edit_config(tmp_path, classifier_from_token=["n", "yes"])
+    with pytest.raises(InvalidArgument, match="'yes', which is not a token"):
+        PoolingRanks(tmp_path)
 
 
 def test_pooler_config_wins_over_the_files(bert, tmp_path):

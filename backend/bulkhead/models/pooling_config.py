@@ -1,6 +1,6 @@
 """What follows a model's last layer when it embeds or classifies, from its files and the settings."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, get_args
 
@@ -13,6 +13,7 @@ from bulkhead.models.config import Config
 from bulkhead.models.config_files import ConfigFiles
 from bulkhead.models.description import Description
 from bulkhead.models.layers.pooled import OUTSIDE, ClassificationHead, Dense, DenseActivation
+from bulkhead.models.layers.token_head import TokenHead
 from bulkhead.settings import Settings
 from bulkhead.tasks import unsupported_task
 
@@ -46,9 +47,52 @@ class _Module(NamedTuple):
         return f"{self.folder}/{name}" if self.folder else name
 
 
-def wants_classifier(whole: Config, configs: ConfigFiles, settings: Settings) -> bool:
+def with_pooling(
+    model: Description,
+    family_head: Callable[[int, int], ClassificationHead],
+    whole: Config,
+    configs: ConfigFiles,
+    settings: Settings,
+) -> Description:
+    """`family_head` takes the states' size and the number of labels."""
+    if not _has_classifier(whole):
+        return _with_embedder(model, configs, settings)
+    unused = rf"{model.unused}|(score|lm_head)\..*"
+    headless = replace(model, generates=False, head=replace(model.head, tied=False), unused=unused)
+    if not _wants_classifier(configs, settings):
+        return _with_embedder(headless, configs, settings)
+    if "classifier_from_token" in whole and not model.is_encoder:
+        layer = _token_head(model, whole, configs, settings)
+        head, labels = ClassificationHead("lasttoken", (layer,)), layer.tokens[-layer.outputs :]
+    else:
+        labels = _read_labels(whole)
+        head = family_head(model.head.size, len(labels))
+    return _with_classifier(headless, head, labels, whole, configs, settings)
+
+
+def _token_head(model: Description, whole: Config, configs: ConfigFiles, settings: Settings) -> TokenHead:
+    """vLLM's `hf_overrides` for a language model that was trained to answer yes or no."""
+    tokens = whole.several("classifier_from_token", values.text(200))
+    usual = "from_2_way_softmax" if whole.flag("is_original_qwen3_reranker", False) else None
+    subtracts = whole.choice("method", {"from_2_way_softmax": True, "no_post_processing": False}, usual)
+    if not (len(tokens) == 2 if subtracts else 0 < len(tokens) <= 64):
+        raise whole.invalid("classifier_from_token", "two tokens" if subtracts else "from 1 to 64 tokens")
+    if model.head.scale != 1 or model.head.soft_cap:
+        raise whole.unsupported("classifier_from_token", "this model scales or caps its logits")
+    return TokenHead(
+        model.head.module,
+        model.head.size,
+        1 if subtracts else len(tokens),
+        tokens=tokens,
+        vocab_size=model.head.vocab_size,
+        tied_to=model.embedding.module if model.head.tied else None,
+        tokenizer=None if settings.load_format == "dummy" else configs.folder / "tokenizer.json",
+    )
+
+
+def _wants_classifier(configs: ConfigFiles, settings: Settings) -> bool:
     """sentence-transformers has made embedders of classifiers, and left their `architectures` as it was."""
-    if not has_classifier(whole) or settings.asked_task == "embed":
+    if settings.asked_task == "embed":
         return False
     try:
         return all(module.kind != "Pooling" for module in _modules(configs))
@@ -56,21 +100,26 @@ def wants_classifier(whole: Config, configs: ConfigFiles, settings: Settings) ->
         return True
 
 
-def has_classifier(whole: Config) -> bool:
+def _has_classifier(whole: Config) -> bool:
     names = whole.several("architectures", values.text(200))
     return any(name.endswith("ForSequenceClassification") for name in names)
 
 
-def read_labels(whole: Config) -> tuple[str, ...]:
+def _read_labels(whole: Config) -> tuple[str, ...]:
     named = whole.section("id2label")
     count = whole.size("num_labels", len(list(named)) or 2, most=_MOST_LABELS)
     return tuple(str(named.get(str(index), f"LABEL_{index}")) for index in range(count))
 
 
-def with_classifier(
-    model: Description, head: ClassificationHead, whole: Config, configs: ConfigFiles, settings: Settings
+def _with_classifier(
+    model: Description,
+    head: ClassificationHead,
+    labels: tuple[str, ...],
+    whole: Config,
+    configs: ConfigFiles,
+    settings: Settings,
 ) -> Description:
-    labels, asked = read_labels(whole), settings.pooler_config
+    asked = settings.pooler_config
     use_activation = not asked or asked.use_activation is not False
     classifier = ClassifierSpec(
         labels, _classify_activation(whole, len(labels)), _score_activation(whole, configs), use_activation
@@ -85,7 +134,7 @@ def with_classifier(
     return replace(model, pooling=_with_text_rules(spec, configs, ""), pooled_layers=head.layers)
 
 
-def with_embedder(model: Description, configs: ConfigFiles, settings: Settings) -> Description:
+def _with_embedder(model: Description, configs: ConfigFiles, settings: Settings) -> Description:
     # These are the defaults of sentence-transformers for an encoder, and of vLLM for a decoder.
     spec = PoolingSpec(size=model.head.size)
     if model.is_encoder:
@@ -101,7 +150,7 @@ def with_embedder(model: Description, configs: ConfigFiles, settings: Settings) 
 
 def without_layers(storage: Description, size: int, configs: ConfigFiles, settings: Settings) -> PoolingSpec:
     """For the fallback, which runs nothing after the pooling."""
-    model = with_embedder(replace(storage, head=replace(storage.head, size=size)), configs, settings)
+    model = _with_embedder(replace(storage, head=replace(storage.head, size=size)), configs, settings)
     if model.pooled_layers:
         return PoolingSpec(size=size, refusal="its Dense modules run only in a native family")
     return model.pooling

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from functools import partial
 
 from bulkhead import values
 from bulkhead.errors import BulkheadError, Unsupported
@@ -150,7 +151,7 @@ def describe(configs: ConfigFiles, settings: Settings) -> Description:
             )
         tied = model.head.tied and (family.flat_too or whole.flag("tie_word_embeddings", True))
         model = replace(model, head=replace(model.head, tied=tied))
-    model = _with_pooling(model, family, whole, config, configs, settings)
+    model = pooling_config.with_pooling(model, partial(family.classifier, config), whole, configs, settings)
     notes += pooling_config.check_task(model, settings)
     if settings.disable_sliding_window:
         windows = [layer.window for layer in model.find(Attention) if layer.window]
@@ -187,18 +188,6 @@ def _largest_tile(tower: Tower, max_model_len: int, settings: Settings) -> int:
         return most
     # Sides are rounded to whole tokens, so a small or a narrow picture can come out larger than that.
     return min(most, max(2 * max_pixels // (tower.patch_size * tower.merge_size) ** 2, 256))
-
-
-def _with_pooling(
-    model: Description, family: Family, whole: Config, text: Config, configs: ConfigFiles, settings: Settings
-) -> Description:
-    if pooling_config.has_classifier(whole):
-        unused = rf"{model.unused}|(score|lm_head)\..*"
-        model = replace(model, generates=False, head=replace(model.head, tied=False), unused=unused)
-    if not pooling_config.wants_classifier(whole, configs, settings):
-        return pooling_config.with_embedder(model, configs, settings)
-    head = family.classifier(text, model.head.size, len(pooling_config.read_labels(whole)))
-    return pooling_config.with_classifier(model, head, whole, configs, settings)
 
 
 def _family(config: Config) -> Family:

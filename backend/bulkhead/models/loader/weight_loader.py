@@ -150,7 +150,7 @@ class WeightLoader:
         entry = self._checkpoint.take(f"{self._stored_name(module)}.weight", shape).reshaped(
             (outputs, inputs)
         )
-        reader = PlainReader(entry, range(inputs), self._plain_encoding(entry.dtype))
+        reader = PlainReader(entry, range(inputs), self.plain_encoding(entry.dtype))
         return StoredSlice(WeightSlice.of_rows(module, (outputs, inputs), range(outputs)), reader)
 
     def open_parameter(self, name: str, shape: tuple[int, ...], transposed: bool = False) -> StoredSlice:
@@ -158,7 +158,7 @@ class WeightLoader:
         flat = (math.prod(shape[:-1]), shape[-1])
         entry = self._checkpoint.take(self._stored_name(name), shape).reshaped(flat)
         outputs, inputs = flat[::-1] if transposed else flat
-        reader = PlainReader(entry, range(inputs), self._plain_encoding(entry.dtype), transposed)
+        reader = PlainReader(entry, range(inputs), self.plain_encoding(entry.dtype), transposed)
         return StoredSlice(WeightSlice.of_rows(name, (outputs, inputs), range(outputs)), reader)
 
     def _source(self, piece: WeightSlice) -> Checkpoint:
@@ -169,14 +169,14 @@ class WeightLoader:
         if scheme and (found := quantized_reader(checkpoint, name, piece.shape, piece.columns, scheme)):
             return found
         entry = checkpoint.take(f"{name}.weight", piece.shape[::-1] if transposed else piece.shape)
-        plain = PlainReader(entry, piece.columns, self._plain_encoding(entry.dtype), transposed)
+        plain = PlainReader(entry, piece.columns, self.plain_encoding(entry.dtype), transposed)
         # Dummy weights stand for the quantized checkpoint.
         if scheme and self.is_dummy and role is not WeightRole.PLAIN:
             declared = scheme.declared_for(name, is_head=role is WeightRole.HEAD)
             return RoundingReader(plain, declared) if declared else plain
         return plain
 
-    def _plain_encoding(self, stored: torch.dtype) -> Encoding:
+    def plain_encoding(self, stored: torch.dtype) -> Encoding:
         if not keeps_stored_types(self.kernels):
             return _ENCODINGS[self.kernels.dtype]
         if stored.itemsize == 2:
@@ -324,7 +324,7 @@ class WeightLoader:
         """
         reader = self._as_stored(piece, WeightRole.LINEAR)
         is_plain = reader.encoding in PLAIN_DTYPES
-        encoding = reader.encoding if is_plain else self._plain_encoding(torch.float32)
+        encoding = reader.encoding if is_plain else self.plain_encoding(torch.float32)
         outputs, inputs = (len(piece.rows[0]), len(piece.columns))[:: -1 if transposed else 1]
         spec = WeightSpec(outputs, inputs, encoding, stack=len(piece.rows))
         matrix = self.kernels.matrix(spec, self._allocate)
