@@ -39,4 +39,8 @@ def read_reasoning_parser(key: str, value: object) -> str | None:
 
 def read_tool_call_parser(key: str, value: object) -> str | None:
     """Any value loads, since a file written for vLLM may name a parser that is not here."""
-    return value.strip().lower()[:100] if isinstance(value, str) and not is_off(value) else None
+    return (
+        value.strip().lower()[:100]
+        if isinstance(value, str) and value.isascii() and not is_off(value)
+        else None
+    )

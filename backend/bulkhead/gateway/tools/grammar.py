@@ -41,7 +41,10 @@ def tool_call_grammar(
         for head in tool_format.heads
     ]
     call = lark.rule(f"{lark.any_of(*calls)} {lark.any_of(*map(lark.marker, tool_format.tails))}")
-    more = f"({lark.marker(tool_format.separator)} {call})*" * (definitions.parallel and tool_format.parallel)
+    # Templates of one format differ in the line breaks between calls.
+    between = tool_format.separator.lstrip("\n")
+    breaks = '"\\n"{0,2}' * (between != tool_format.separator)
+    more = f"({breaks} {lark.marker(between)} {call})*" * (definitions.parallel and tool_format.parallel)
     after_opener = lark.rule(
         f"{lark.marker(tool_format.lead)} {call} {more} {lark.marker(tool_format.closer)}"
     )

@@ -34,7 +34,7 @@ def loosely(marker: str) -> Pattern:
     atoms, end, previous = [], 0, ""
     for found in _ATOM.finditer(marker):
         atom = found[0]
-        if not previous or found.start() > end or atom in "<{}[]:," or previous in "{:,":
+        if not previous or found.start() > end or atom in "<{}[]:," or previous in "{:,>":
             atoms.append(_BLANKS)
         atoms.append(f"(?P<{atom[1:]}>{_READ_FIELDS[atom]})" if atom in FIELDS else re.escape(atom))
         end, previous = found.end(), atom
