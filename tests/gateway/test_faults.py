@@ -27,6 +27,21 @@ def test_dropped_connection_cancels_the_work(server, stream, prompts):
     wait_until(lambda: cancelled() == before + prompts and not server.open_requests(), 20)
 
 
+@pytest.mark.parametrize(
+    ("path", "ask"),
+    [
+        ("/v1/responses", {"input": "a", "stream": True}),
+        ("/v1/messages", {"messages": HELLO, "max_tokens": 60_000}),
+    ],
+)
+def test_dropped_connection_cancels_a_chat(server, path, ask):
+    wait_until(lambda: not server.open_requests())
+    before = server.metric("bulkhead_requests_finished_total", reason="cancelled")
+    with raw_request(server.address, json.dumps(ask | {"model": "llm", "ignore_eos": True}).encode(), path):
+        wait_until(server.open_requests)
+    wait_until(lambda: server.metric("bulkhead_requests_finished_total", reason="cancelled") > before, 20)
+
+
 def test_strict_call_after_a_special_marker_goes_on_through_a_recovery(server, client):
     marks = {"type": "array", "items": {"type": "boolean"}, "minItems": 60, "maxItems": 60}
     schema = {

@@ -77,6 +77,7 @@ def test_model_that_says_nothing_still_gives_a_message(server):
     "choice",
     [
         {"type": "function", "name": "bell"},
+        {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "bell"}]},
     ],
 )
 def test_tool_choice_forces_its_function(server, choice):

@@ -37,17 +37,20 @@ _thinking_type = values.one_of("enabled", "adaptive", "disabled", between_tools=
 
 
 async def create_message(incoming: Incoming) -> Response:
-    body = incoming.body
-    values.integer(1, values.INT64_MAX)("max_tokens", body.get("max_tokens"))
-    request = await offload(incoming.size, _read, incoming)
-    omits = body.get("thinking", {}).get("display") == "omitted"
-    output = MessageOutput(incoming, request, omits, _streamed_tools(body, request))
-    return await pipeline.answer(incoming, request, output)
+    return await pipeline.answer(incoming, *await offload(incoming.size, _read_with_output, incoming))
 
 
 async def count_tokens(incoming: Incoming) -> Response:
     answer = await pipeline.tokenize(incoming, await offload(incoming.size, _read, incoming))
     return json_response({"input_tokens": answer.num_input_tokens})
+
+
+def _read_with_output(incoming: Incoming) -> tuple[ChatRequest, MessageOutput]:
+    body = incoming.body
+    values.integer(1, values.INT64_MAX)("max_tokens", body.get("max_tokens"))
+    request = _read(incoming)
+    omits = body.get("thinking", {}).get("display") == "omitted"
+    return request, MessageOutput(incoming, request, omits, _streamed_tools(body, request))
 
 
 def _read(incoming: Incoming) -> ChatRequest:
