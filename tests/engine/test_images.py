@@ -83,7 +83,7 @@ def test_a_template_that_wants_parts_gets_them_for_plain_text(engine):
     assert engine.detokenize(output.prompt_token_ids) == "Hello"
 
 
-def test_a_batch_with_text_samples_and_preemptions_changes_no_answer(engine):
+def test_a_batch_with_text_and_several_samples_changes_no_answer(engine):
     prompts = [with_images(f"{n}<image>and<image>?", picture(n), picture(n + 1)) for n in range(10, 13)]
     prompts += ["Only text", with_images("<image>", picture(10))]
     rules = {"n": 2, "seed": 1, "prompt_logprobs": 0}

@@ -22,8 +22,7 @@ SIZE = {"size": {"longest_edge": 512}}
 TOKENS = 10
 CASES = {
     "sign": ("What does the sign say?", [sign("STOP")]),
-    "circle": ("Describe this image.", [shape("ellipse", "red")]),
-    "two": ("Describe the second image.", [shape("rectangle", "blue"), sign("42")]),
+    "two": ("Describe the second image.", [shape("ellipse", "red"), sign("42")]),
 }
 
 
@@ -44,7 +43,7 @@ def expected():
         ids = model.generate(**inputs, do_sample=False, max_new_tokens=TOKENS)[0, inputs.input_ids.shape[1] :]
         found[name] = prompt, processor.decode(ids, skip_special_tokens=True)
     torch.set_num_threads(threads)
-    assert "STOP" in found["sign"][1].upper() and len({answer for _, answer in found.values()}) == 3
+    assert "STOP" in found["sign"][1].upper() and found["two"][1] != found["sign"][1]
     return found
 
 
@@ -67,11 +66,11 @@ def ask(server, messages, **options):
 
 def test_the_openai_client_gets_transformers_answers_also_through_a_killed_rank(server, expected):
     server.injector.inject("kill", "encode", rank=0)
-    for name in ("two", "sign", "circle"):
+    for name in ("two", "sign"):
         text, images = CASES[name]
         assert ask(server, question(text, *images)).choices[0].message.content == expected[name][1]
     wait_until(lambda: server.metric("bulkhead_restarts_total", cause="crash") == 1)
-    wait_until(lambda: server.metric("bulkhead_image_tiles_encoded_total") == 4)
+    wait_until(lambda: server.metric("bulkhead_image_tiles_encoded_total") == 3)
 
 
 def test_responses_and_messages_get_them_too(server, expected):

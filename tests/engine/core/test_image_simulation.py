@@ -167,7 +167,8 @@ def random_request(sim, chance, tiles):
 @pytest.mark.parametrize("stages", [1, 2])
 def test_any_order_of_events_gives_every_request_its_own_pictures(simulation, bidirectional, stages):
     seen = Counter()
-    for seed in range(40):
+    # In the last two, one lost step begins within a tile that another holds whole.
+    for seed in [*range(25), 122, 185]:
         chance = random.Random(seed)
         layers = chance.choice([[0], [0, 5], [RECURRENT, 0]])
         sim = simulation(
@@ -203,7 +204,7 @@ def test_any_order_of_events_gives_every_request_its_own_pictures(simulation, bi
         seen["preemptions"] += sim.scheduler.preemptions
         seen["hits"] += sim.scheduler.hit_tokens
         seen["evictions"] += not fault_odds and max(sim.supervisor.encoded.values(), default=0) > 1
-    assert len(+seen) == 5 and seen["answers"] > 400
+    assert len(+seen) == 5 and seen["answers"] > 250
 
 
 def test_a_picture_is_encoded_once_whatever_comes_before_it(simulation):

@@ -216,7 +216,7 @@ class Scheduler:
         for sequence, lost in lost_steps.next_repeat(self.running).items():
             if lost.length <= budget and sequence.row >= 0:
                 sequence.draft_tokens = [] if sequence.num_output_placeholders else lost.draft_tokens
-                if entry := self._advance(sequence, lost.length):
+                if entry := self._advance(sequence, lost.length, budget):
                     entries.append(entry)
                     budget -= entry.num_scheduled_tokens
         return entries
