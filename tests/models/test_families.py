@@ -104,8 +104,8 @@ def test_a_broken_config_names_its_file_and_key(config_of, changes, message):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("llama", {"model_type": "bert"}, "model_type = 'bert'.*what works: .*gemma2, .*qwen3_moe"),
-        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "architectures.*what works.*gpt2"),
+        ("llama", {"model_type": "t5"}, "model_type = 't5'.*what works: .*gemma2, .*qwen3_moe"),
+        ("llama", {"architectures": ["LlamaForTokenClassification"]}, "architectures.*what works.*gpt2"),
         ("llama", {"hidden_act": "mish"}, "hidden_act = 'mish'.*what works: silu"),
         ("llama", {"rope_scaling": {"type": "mrope"}}, "rope_scaling.type = 'mrope'.*what works.*yarn"),
         ("llama", {"rope_scaling": {"mrope_section": [2, 2, 2]}}, "rope_scaling.*mrope_section"),

@@ -34,7 +34,7 @@ _SCORE_ACTIVATIONS: Mapping[str, HeadActivation] = {
     "Sigmoid": "sigmoid",
     "Tanh": "tanh",
 }
-_MOST_LABELS = 1 << 16
+_MOST_LABELS, _LONGEST_LABEL = 1 << 16, 1000
 
 
 class _Module(NamedTuple):
@@ -108,7 +108,10 @@ def _has_classifier(whole: Config) -> bool:
 def _read_labels(whole: Config) -> tuple[str, ...]:
     named = whole.section("id2label")
     count = whole.size("num_labels", len(list(named)) or 2, most=_MOST_LABELS)
-    return tuple(str(named.get(str(index), f"LABEL_{index}")) for index in range(count))
+    read = values.text(_LONGEST_LABEL)
+    return tuple(
+        read(named.label(key), str(named.get(key, "")) or f"LABEL_{key}") for key in map(str, range(count))
+    )
 
 
 def _with_classifier(

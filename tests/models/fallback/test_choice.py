@@ -85,7 +85,7 @@ def test_a_broken_configuration_does_not_fall_back(configured):
         ("jamba", {}, "not ordinary attention"),
         ("doge", {}, "relates tokens"),
         ("llama4_text", {"hidden_act": "mish"}, "computes positions or a mask itself"),
-        ("bert", {"is_decoder": False}, "bidirectional"),
+        ("bert", {"is_decoder": False, "architectures": ["BertLMHeadModel"]}, "bidirectional"),
         ("qwen2", {"is_causal": False}, "bidirectional"),
         ("gpt2", {"add_cross_attention": True}, "cross attention"),
         (
