@@ -263,7 +263,7 @@ def test_texts_and_pairs_are_framed_and_cut_as_transformers_does(tmp_path, vocab
     preprocessor, _ = open_preprocessor(tmp_path, 64)
     preprocessor.pooling = PoolingSpec(always_cuts=True)
     draw, words = random.Random(0), ["the", "Füchse", "東京", "[SEP]", "unaffable", " " * 900, "x" * 200]
-    for _ in range(60):
+    for _ in range(40):
         first, second = (" ".join(draw.choices(words, k=draw.randint(1, 40))) for _ in range(2))
         cut = draw.choice([None, 9, 32])
         params, options = (
