@@ -97,5 +97,7 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
         image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
         image.info.clear()
     if "A" in image.getbands() or image.info.get("transparency") is not None:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, _WHITE), image.convert("RGBA"))
+        overlay = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, _WHITE)
+        image.paste(overlay, mask=overlay)
     return image if image.mode == "RGB" else image.convert("RGB")
