@@ -84,8 +84,9 @@ def test_open_texts_survive_a_killed_and_a_frozen_rank(classifier, fault, cause)
 
 
 def test_a_text_that_brings_the_ranks_down_fails_alone(classifier):
-    engine, _, _ = classifier
+    engine, _, faults = classifier
     expected, answers = engine.classify(TEXTS[:8]), {}
+    faults.count_tokens()
     for index, text in enumerate([*TEXTS[:3], [7, POISON, 7], *TEXTS[3:8]]):
         engine.submit_pooling(
             text, PoolingParams("classify"), lambda item, at=index: answers.update({at: item})
@@ -94,6 +95,8 @@ def test_a_text_that_brings_the_ranks_down_fails_alone(classifier):
     culprit = answers.pop(3)
     assert isinstance(culprit, BulkheadError) and "brought the model's ranks down" in culprit.reason
     assert [answers[index].scores for index in sorted(answers)] == expected
+    # After each of its two strikes, four steps of its size passed with other tokens.
+    assert (faults.folder / "tokens").read_text().split().count("3") >= 2 * 4
 
 
 def test_a_decoders_mean_has_the_same_bits_in_any_chunks_and_through_a_swap(
