@@ -45,7 +45,9 @@ async def tokenize(incoming: Incoming) -> Response:
 
 async def detokenize(incoming: Incoming) -> Response:
     tokens = incoming.body.get("tokens")
-    if not isinstance(tokens, list) or await offload(incoming.size, lambda: set(map(type, tokens)) - {int}):
+    if not isinstance(tokens, list) or await offload(
+        incoming.size, lambda: bool(set(map(type, tokens)) - {int})
+    ):
         raise values.wrong("tokens", "a list of token ids", tokens)
     return json_response({"prompt": (await _ask(incoming, tokens, {})).text if tokens else ""})
 
