@@ -27,6 +27,7 @@ from tests.kernels.cuda.processes import triton_processes
 from tests.models import interpreted
 from tests.models.families import MAIN, MODELS
 from tests.models.ranks import LORA, Ranks, assert_follows, assert_matches, definition, describe, prompts
+from tests.pooling.checkpoints import ENCODERS
 from tests.worker.self_check import made_up_rank
 from tests.worker.self_check.test_verdict import turned_off
 
@@ -67,15 +68,16 @@ def pool():
 
 def test_every_family_has_a_model(written):
     types = {json.loads((written(name)[0] / "config.json").read_text())["model_type"] for name in MODELS}
-    # test_families.py has the older ones.
-    assert set(FAMILIES) - types <= {*checkpoints.FAMILIES, "gemma3"}
+    # test_families.py has the older ones, and tests/pooling the encoders.
+    assert set(FAMILIES) - types <= {*checkpoints.FAMILIES, *ENCODERS}
 
 
 def test_the_main_models_have_every_kind_of_layer(written):
     def kinds(names):
         return {type(layer) for name in names for layer in describe(written(name)[0]).find(Layer)}
 
-    assert kinds(MAIN) == kinds(MODELS)
+    # Gemma 3's text model is one of the older ones, and is here only for its tower.
+    assert kinds(MAIN) == kinds(set(MODELS) - {"gemma3-vision"})
 
 
 @pytest.mark.parametrize("name", MODELS)
