@@ -91,7 +91,8 @@ class InputPreprocessor:
         images: ImagePreprocessor | str = TEXT_ONLY,
     ) -> None:
         """`images` may be the reason that the model takes none."""
-        self.images, self._why_no_images = (None, images) if isinstance(images, str) else (images, "")
+        self.images: ImagePreprocessor | None = None if isinstance(images, str) else images
+        self._why_no_images = images if isinstance(images, str) else ""
         self._max_logprobs = settings.max_logprobs
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
