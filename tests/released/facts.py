@@ -12,6 +12,7 @@ import sys
 from contextlib import suppress
 from importlib import import_module, metadata
 from types import ModuleType
+from typing import is_typeddict
 from unittest import mock
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -74,6 +75,9 @@ def _resolve(path):
 
 
 def _class_facts(path, cls):
+    if is_typeddict(cls):
+        yield from (f"{path}[{key!r}]" for key in cls.__annotations__)
+        return
     yield from _call_facts(path, cls)
     for base in cls.__mro__[1:]:
         if base.__module__ in ("builtins", "bulkhead.errors") and base is not object:
