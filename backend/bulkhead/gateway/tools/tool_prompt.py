@@ -18,7 +18,7 @@ When one of them helps with the user's request, reply with the call and nothing 
 from the request. A call has this form:
 {example}"""
 _RESULT = "The function {name} returned:"
-_AFTER_RESULTS = "Tell me the outcome in a sentence, or call another function if my request needs one."
+_AFTER_RESULTS = "Now answer my request in plain words, unless it needs a further call. Do not repeat a call."
 _EXAMPLES: Body = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 
 
