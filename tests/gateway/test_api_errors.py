@@ -1,3 +1,4 @@
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -167,6 +168,16 @@ def test_long_prompt_has_openais_code(client):
     with pytest.raises(openai.BadRequestError) as refused:
         client.completions.create(model="llama", prompt="a" * 3000, stream=True)
     assert refused.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    ("prompt", "count"),
+    [([1] * 2048, 2048), ([1] * 3000, 3000), ("a" * 200_000, r"\d{4,}")],
+    ids=["full", "longer", "uncounted"],
+)
+def test_long_prompt_has_the_words_that_agents_look_for(server, prompt, count):
+    error = server.post("/v1/completions", {"model": "llama", "prompt": prompt})[1]["error"]
+    assert re.search(f"prompt is too long: {count} tokens > 2047 maximum", error["message"])
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,9 @@ _STATUSES = {
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 _DEAD_STUB = re.compile(r"(Failed to process .*)?Stub process .*is not healthy")
 _STRUCTURED_OUTPUTS = re.compile(r"structured_outputs(\.\w+)?")
-_TOO_LONG = re.compile(r"the prompt has .* tokens and this model takes")
+_TOO_LONG = re.compile(r"the prompt has (over )?([\d,]+) .*this model takes ([\d,]*\d)(, the answer)?")
+
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
 
 
 class ApiError(Exception):
@@ -62,11 +64,18 @@ def api_error_for(error: BaseException) -> ApiError:
     reason = error.reason
     if reason.startswith("the queue is full"):
         return ApiError(429, "rate_limit_exceeded", reason)
-    if _TOO_LONG.match(reason):
-        return ApiError(400, "context_length_exceeded", reason)
+    if too_long := _TOO_LONG.match(reason):
+        return ApiError(400, CONTEXT_LENGTH_EXCEEDED, f"{reason} ({_overflow_words(too_long)})")
     if is_unloaded(error) or is_stub_dead(error):
         return ApiError(503, "unavailable", f"the model is not running: {reason}")
     return ApiError(_STATUSES.get(error.code, 500), error.code.lower(), reason)
+
+
+def _overflow_words(too_long: re.Match[str]) -> str:
+    """LangChain and LiteLLM know by these words to shorten a chat, and Claude Code reads by how much."""
+    over, count, length, needs_answer = too_long.groups()
+    count, length = (int(each.replace(",", "")) for each in (count, length))
+    return f"prompt is too long: {count + bool(over)} tokens > {length - bool(needs_answer)} maximum"
 
 
 @contextmanager

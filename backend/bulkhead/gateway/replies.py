@@ -1,6 +1,6 @@
 """What every API's answers share: one JSON object or server-sent events, and the limit on their size."""
 
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Collection
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -11,8 +11,8 @@ from starlette.types import Receive, Scope, Send
 from bulkhead import limits
 from bulkhead.answer_size import answer_bytes, too_large
 from bulkhead.client import Chunk
-from bulkhead.errors import Unavailable
-from bulkhead.gateway.api_errors import ApiError
+from bulkhead.errors import BulkheadError, Unavailable
+from bulkhead.gateway.api_errors import ApiError, api_error_for
 from bulkhead.gateway.fields import Body
 
 STREAM_START = {
@@ -52,23 +52,34 @@ def named_event(event: Body) -> bytes:
 class EventStream(Response):
     """The status waits for the first write, even an empty one, so that a refused request never gets a 200.
 
-    An error after that reaches `Middleware`, which sends what `error_event` makes of it.
+    An error after that reaches `Middleware`, which sends what `error_event` makes of it. So does a refusal
+    whose code is among `streamed_refusals`.
     """
 
-    def __init__(self, writes: AsyncGenerator[bytes, None], error_event: Callable[[ApiError], bytes]) -> None:
+    def __init__(
+        self,
+        writes: AsyncGenerator[bytes, None],
+        error_event: Callable[[ApiError], bytes],
+        streamed_refusals: Collection[str] = (),
+    ) -> None:
         super().__init__()
-        self._writes, self._error_event = writes, error_event
+        self._writes, self._error_event, self._streamed_refusals = writes, error_event, streamed_refusals
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["open_request"].error_event = self._error_event
         started = False
-        async with aclosing(self._writes) as writes:
-            async for data in writes:
-                if not started:
-                    started = True
-                    await send(dict(STREAM_START))
-                if data:
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
+        try:
+            async with aclosing(self._writes) as writes:
+                async for data in writes:
+                    if not started:
+                        started = True
+                        await send(dict(STREAM_START))
+                    if data:
+                        await send({"type": "http.response.body", "body": data, "more_body": True})
+        except BulkheadError as error:
+            if not started and api_error_for(error).code in self._streamed_refusals:
+                await send(dict(STREAM_START))
+            raise
         await send({"type": "http.response.body", "body": b""})
 
 

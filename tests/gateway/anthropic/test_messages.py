@@ -161,7 +161,7 @@ def user_block(**block):
     [
         ({"max_tokens": None}, 400, "max_tokens must be"),
         ({"model": "claude"}, 404, "there is no model"),
-        ({"model": "llama", **user_block(type="text", text="a" * 3000)}, 400, "prompt is too long"),
+        ({"model": "llama", **user_block(type="text", text="a" * 3000)}, 400, "tokens > 2047 maximum"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, 400, "tools[0] has the type"),
         ({"tools": [{"name": "f"}]}, 400, "tools[0].input_schema must be"),
         ({"thinking": {"type": "enabled"}}, 400, "thinking.budget_tokens must be"),

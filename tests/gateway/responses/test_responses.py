@@ -147,6 +147,16 @@ def test_error_in_a_stream_is_a_failed_response_that_the_client_raises(server, c
         list(client.responses.create(**ask, extra_body=FAILS_AFTER_A_TOKEN))
 
 
+def test_long_prompt_is_an_event_of_a_stream_and_a_status_otherwise(server, client):
+    ask = {"model": "llama", "input": "a" * 3000}
+    assert server.post("/v1/responses", ask)[0] == 400
+    created, failed, _ = named_events(server.post("/v1/responses", ask | {"stream": True})[1])
+    assert (created["type"], failed["type"]) == ("response.created", "response.failed")
+    assert failed["response"]["error"]["code"] == "context_length_exceeded"
+    with pytest.raises(openai.APIError, match="prompt is too long"), client.responses.stream(**ask) as stream:
+        stream.until_done()
+
+
 def user_part(**part):
     return {"input": [{"role": "user", "content": [part]}]}
 

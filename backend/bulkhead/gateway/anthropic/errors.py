@@ -29,6 +29,4 @@ def error_event(error: ApiError) -> bytes:
 
 def _body(error: ApiError) -> bytes:
     kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    # These are the words by which Anthropic's clients know to shorten a conversation.
-    prefix = "prompt is too long: " if error.code == "context_length_exceeded" else ""
-    return json.dumps({"type": "error", "error": {"type": kind, "message": prefix + error.message}}).encode()
+    return json.dumps({"type": "error", "error": {"type": kind, "message": error.message}}).encode()

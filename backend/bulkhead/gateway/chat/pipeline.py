@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
 
 from starlette.responses import Response
@@ -21,11 +21,16 @@ from bulkhead.gateway.tools.plan import OutputParser
 _COUNT_TIMEOUT_S = 5.0
 
 
-async def answer(incoming: Incoming, request: ChatRequest, translation: Translation) -> Response:
+async def answer(
+    incoming: Incoming,
+    request: ChatRequest,
+    translation: Translation,
+    streamed_refusals: Collection[str] = (),
+) -> Response:
     incoming.require("generate")
     run = await offload(incoming.size, _ChatRun, incoming, request, translation)
     if request.stream:
-        return EventStream(run.writes(), translation.fail)
+        return EventStream(run.writes(), translation.fail, streamed_refusals)
     async with aclosing(run.writes()) as writes:
         async for _ in writes:
             pass

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
-from bulkhead.gateway.api_errors import ApiError
+from bulkhead.gateway.api_errors import CONTEXT_LENGTH_EXCEEDED, ApiError
 from bulkhead.gateway.chat.events import Delta, Started
 from bulkhead.gateway.fields import Body
 from bulkhead.gateway.openai import logprobs
@@ -130,6 +130,10 @@ class ResponseOutput:
     def fail(self, error: ApiError) -> bytes:
         """Agents read `response.failed`. The official client raises only on an event with an `error`."""
         code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
+        if error.code == CONTEXT_LENGTH_EXCEEDED:
+            code = error.code
+        if not self._sequence_number:
+            self._emit("response.created", response=self._response)
         details = error.details()
         failed = {"status": "failed", "error": {"code": code, "message": details["message"]}}
         self._emit("response.failed", response=self._response | failed)

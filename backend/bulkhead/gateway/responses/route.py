@@ -4,7 +4,7 @@ from starlette.responses import Response
 
 from bulkhead import limits, values
 from bulkhead.gateway import fields
-from bulkhead.gateway.api_errors import ApiError
+from bulkhead.gateway.api_errors import CONTEXT_LENGTH_EXCEEDED, ApiError
 from bulkhead.gateway.chat import pipeline
 from bulkhead.gateway.chat.request import SHARED_KEYS, ChatRequest, read_budget, read_effort
 from bulkhead.gateway.fields import Body
@@ -30,7 +30,9 @@ _LOGPROBS = "message.output_text.logprobs"
 
 
 async def respond(incoming: Incoming) -> Response:
-    return await pipeline.answer(incoming, *await offload(incoming.size, _read, incoming))
+    request, output = await offload(incoming.size, _read, incoming)
+    # Codex shortens a conversation only if it learns of the overflow from an event.
+    return await pipeline.answer(incoming, request, output, [CONTEXT_LENGTH_EXCEEDED])
 
 
 def _read(incoming: Incoming) -> tuple[ChatRequest, ResponseOutput]:
