@@ -78,6 +78,23 @@ _VLLM_NO_OP_VALUES: NoOpValues = {
     "watermarking": (False,),
 }
 
+_NAMES_IN_OTHER_APIS = {
+    "input": ("messages", "prompt"),
+    "instructions": ("system",),
+    "max_completion_tokens": ("max_output_tokens", "max_tokens"),
+    "max_output_tokens": ("max_tokens",),
+    "max_tokens": ("max_output_tokens",),
+    "messages": ("input", "prompt"),
+    "prompt": ("messages", "input"),
+    "reasoning": ("reasoning_effort", "output_config.effort"),
+    "reasoning_effort": ("reasoning.effort", "output_config.effort"),
+    "response_format": ("text.format", "output_config.format"),
+    "stop": ("stop_sequences",),
+    "stop_sequences": ("stop",),
+    "system": ("instructions",),
+}
+"""The nearest spelling would mislead someone who mixes the APIs up: for `max_tokens` it is `min_tokens`."""
+
 Body = dict[str, Any]
 
 read_format_type = values.one_of("text", "json_object", "json_schema")
@@ -100,21 +117,26 @@ def read_body(
     body = {key: value for key, value in raw.items() if value is not None}
     no_ops = {**_OPENAI_NO_OP_VALUES, **_VLLM_NO_OP_VALUES, **route_no_ops}
     for key, value in body.items():
-        if key in known or key in _IGNORED or key == "model":
-            continue
-        if key in no_ops:
-            if value not in no_ops[key]:
-                other = f", or set it to {json.dumps(no_ops[key][0])}" if no_ops[key] else ""
-                raise ApiError(400, "unsupported", f"{key} is not supported; remove it{other}", key)
-        elif key.startswith("guided_"):
-            raise ApiError(
-                400, "unsupported", f"{values.show(key)} is not supported; use structured_outputs", key[:60]
-            )
-        else:
-            reason = values.unknown("parameter", key, ["model", *known]).reason
-            raise ApiError(400, "unknown_parameter", reason, key[:60])
+        if not (key in known or key in _IGNORED or key == "model" or value in no_ops.get(key, ())):
+            raise _refusal(key, known, no_ops)
     values.text(2 * limits.MAX_NAME_CHARS)("model", body.setdefault("model", model))
     return body
+
+
+def _refusal(key: str, known: Collection[str], no_ops: NoOpValues) -> ApiError:
+    for name in _NAMES_IN_OTHER_APIS.get(key, ()):
+        if name.partition(".")[0] in known:
+            reason = f"unknown parameter {key!r}; this route calls it {name!r}"
+            return ApiError(400, "unknown_parameter", reason, key)
+    if key in no_ops:
+        other = f", or set it to {json.dumps(no_ops[key][0])}" if no_ops[key] else ""
+        return ApiError(400, "unsupported", f"{key} is not supported; remove it{other}", key)
+    if key.startswith("guided_"):
+        reason = f"{values.show(key)} is not supported; use structured_outputs"
+        return ApiError(400, "unsupported", reason, key[:60])
+    return ApiError(
+        400, "unknown_parameter", values.unknown("parameter", key, ["model", *known]).reason, key[:60]
+    )
 
 
 def as_object(key: str, value: object) -> Body:

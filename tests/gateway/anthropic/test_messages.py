@@ -13,6 +13,7 @@ from tests.gateway.helpers import API_KEY, FAILS_AFTER_A_TOKEN, HELLO, connect_a
 from tests.gateway.strict import named_events, validated
 
 CLOCK = {"name": "clock", "description": "Tells the time.", "input_schema": {"type": "object"}}
+CALL = {"type": "tool_use", "id": "toolu_1", "name": "clock", "input": {"zone": "Q"}}
 SHORT = {"model": "llm", "messages": HELLO, "max_tokens": 1}
 
 
@@ -107,7 +108,6 @@ def test_request_in_claude_codes_form_reaches_the_template(server):
 
     note = {"type": "document", "title": "Note", "source": {"type": "text", "data": "Buy tea."}}
     result = {"type": "tool_result", "tool_use_id": "toolu_1", "content": [text("no zone")], "is_error": True}
-    call = {"type": "tool_use", "id": "toolu_1", "name": "clock", "input": {"zone": "Q"}}
     ask = {
         "model": "hermes",
         "max_tokens": 1,
@@ -117,7 +117,7 @@ def test_request_in_claude_codes_form_reaches_the_template(server):
             {"role": "system", "content": "It is late."},
             {
                 "role": "assistant",
-                "content": [{"type": "redacted_thinking", "data": "x"}, text("Wait."), call],
+                "content": [{"type": "redacted_thinking", "data": "x"}, text("Wait."), CALL],
             },
             {"role": "user", "content": [text("Go on."), result]},
         ],
@@ -165,6 +165,9 @@ def user_block(**block):
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, 400, "tools[0] has the type"),
         ({"tools": [{"name": "f"}]}, 400, "tools[0].input_schema must be"),
         ({"thinking": {"type": "enabled"}}, 400, "thinking.budget_tokens must be"),
+        ({"stop": ["a"]}, 400, "this route calls it 'stop_sequences'"),
+        ({"stop_sequences": [""]}, 400, "each entry of stop_sequences must be"),
+        ({"messages": [*HELLO, {"role": "assistant", "content": [CALL]}]}, 400, "ends with a tool call"),
         ({"mcp_servers": [{}]}, 400, "mcp_servers is not supported"),
         (user_block(type="document", source={"type": "base64"}), 400, "content[0].source is a PDF"),
         (user_block(type="tool_use"), 400, "messages[0].content[0] is a block of the type 'tool_use'"),

@@ -176,6 +176,13 @@ def user_part(**part):
         (user_part(type="input_image", file_id="f"), "send a data URL"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "str"}}}}, "text.format"),
         ({"max_output_tokens": 0}, "max_output_tokens must be"),
+        ({"max_tokens": 5}, "this route calls it 'max_output_tokens'"),
+        ({"reasoning_effort": "low"}, "this route calls it 'reasoning.effort'"),
+        (
+            {"tools": [{"type": "function", "function": {"name": "f"}}]},
+            "tools[0] has a chat completion's form",
+        ),
+        ({"tools": [CLOCK | {"parameters": 3}]}, "tools[0].parameters must be"),
     ],
 )
 def test_wrong_request_is_400_and_names_its_cause(server, change, words):

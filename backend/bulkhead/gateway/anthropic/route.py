@@ -5,7 +5,7 @@ import re
 
 from starlette.responses import Response
 
-from bulkhead import values
+from bulkhead import limits, values
 from bulkhead.chat_formats.tools import NAME
 from bulkhead.errors import Unsupported
 from bulkhead.gateway import fields
@@ -33,6 +33,7 @@ NO_OP_VALUES: fields.NoOpValues = {
 }
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_read_stops = values.several(values.text(limits.MAX_STOP_CHARS), limits.MAX_STOP_STRINGS)
 _thinking_type = values.one_of("enabled", "adaptive", "disabled", between_tools="adaptive")
 
 
@@ -60,7 +61,7 @@ def _read(incoming: Incoming) -> ChatRequest:
         messages.pop()
     sampling = fields.read_sampling(body, incoming.target)
     if stops := body.get("stop_sequences"):
-        sampling["stop"] = stops
+        sampling["stop"] = list(_read_stops("stop_sequences", stops))
     config = fields.as_object("output_config", body.get("output_config", {}))
     return ChatRequest(
         messages=messages,

@@ -37,6 +37,10 @@ class ChatRequest:
     def plan(self, card: ModelCard) -> ChatPlan:
         if not isinstance(self.template_kwargs, dict | None):
             raise values.wrong("chat_template_kwargs", "an object", self.template_kwargs)
+        if self.continue_final_message and "tool_calls" in self.messages[-1]:
+            raise InvalidArgument(
+                "the last message ends with a tool call, so it cannot be continued; add the call's result"
+            )
         return plan_chat(
             card,
             self.messages,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bulkhead import values
 from bulkhead.chat_formats.tools import NAME
-from bulkhead.errors import Unsupported
+from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.gateway import fields
 from bulkhead.gateway.fields import Body
 
@@ -42,10 +42,17 @@ class Toolset:
                 continue
             if kind not in ("function", "custom"):
                 raise _hosted(where, kind)
+            if "function" in tool and "name" not in tool:
+                raise InvalidArgument(
+                    f"{where} has a chat completion's form; move the keys of its function up one level"
+                )
             name = function_name(where, tool, namespace)
             if not re.fullmatch(NAME, name):
                 raise values.wrong(f"{where}.name", "1 to 128 letters, digits and the signs _ . : / -", name)
             function = _as_function(where, tool) if kind == "custom" else tool
+            schema = function.get("parameters", {})
+            if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+                raise values.wrong(f"{where}.parameters", "the JSON schema of an object", schema)
             kept = {
                 each: function[each] for each in ("description", "parameters", "strict") if each in function
             }
