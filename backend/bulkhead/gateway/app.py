@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 
 from bulkhead.client import AsyncClient
 from bulkhead.errors import Unavailable
+from bulkhead.gateway.anthropic import models as anthropic_models
 from bulkhead.gateway.anthropic import route as messages
 from bulkhead.gateway.anthropic.errors import error_response
 from bulkhead.gateway.api_errors import ApiError
@@ -134,7 +135,7 @@ def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
         )
 
     @app.get("/v1/models")
-    async def get_models() -> Response:
+    async def get_models(request: Request) -> Response:
         models = await catalog.describe_all()
         if models and all(card.state == "unreachable" for card in models.values()):
             raise Unavailable(next(iter(models.values())).reason)
@@ -144,12 +145,17 @@ def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
             if card.is_serving
             for adapter in (None, *card.adapters)
         ]
+        if anthropic_models.HEADER in request.headers:
+            return json_response(anthropic_models.as_page(data))
         return json_response({"object": "list", "data": data})
 
     @app.get("/v1/models/{name:path}")
-    async def get_model(name: str) -> Response:
+    async def get_model(request: Request, name: str) -> Response:
         target = await catalog.find(name)
-        return json_response(model_object(target, await catalog.describe_serving(target.model)))
+        entry = model_object(target, await catalog.describe_serving(target.model))
+        return json_response(
+            anthropic_models.as_model(entry) if anthropic_models.HEADER in request.headers else entry
+        )
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def get_health() -> Response:

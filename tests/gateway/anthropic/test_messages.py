@@ -5,7 +5,7 @@ from typing import Literal
 import anthropic
 import pydantic
 import pytest
-from anthropic.types import ErrorResponse, Message, MessageTokensCount, RawMessageStreamEvent
+from anthropic.types import ErrorResponse, Message, MessageTokensCount, ModelInfo, RawMessageStreamEvent
 from anthropic.types.beta.message_create_params import MessageCreateParamsBase
 
 from tests.checkpoints import EOS
@@ -65,6 +65,19 @@ def test_count_has_the_tools_and_may_exceed_the_models_length(server):
     assert counted.input_tokens == usage.input_tokens + usage.cache_read_input_tokens
     long = [{"role": "user", "content": "a" * 3000}]
     assert server.anthropic.messages.count_tokens(model="llama", messages=long).input_tokens > 3000
+
+
+def test_request_for_no_tokens_fills_the_cache(server):
+    found = create(server, max_tokens=0, cache_salt="warm")
+    assert (found.content, found.stop_reason, found.usage.output_tokens) == ([], "max_tokens", 0)
+    assert create(server, max_tokens=1, cache_salt="warm").usage.cache_read_input_tokens > 0
+
+
+def test_models_are_listed_in_anthropics_form_for_its_client(server):
+    listed = server.anthropic.models.list()
+    assert not listed.has_next_page() and listed.last_id == listed.data[-1].id
+    found = server.anthropic.models.retrieve("llama")
+    assert found in listed.data and validated(ModelInfo, found.to_dict(mode="json")).max_input_tokens == 2048
 
 
 def test_each_way_to_stop_has_its_reason(server):

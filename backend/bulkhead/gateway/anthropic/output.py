@@ -11,7 +11,6 @@ from bulkhead.gateway.anthropic.errors import error_event
 from bulkhead.gateway.anthropic.signatures import sign
 from bulkhead.gateway.api_errors import ApiError
 from bulkhead.gateway.chat.events import Delta, Started
-from bulkhead.gateway.chat.request import ChatRequest
 from bulkhead.gateway.fields import Body
 from bulkhead.gateway.incoming import Incoming
 from bulkhead.gateway.replies import Usage, named_event
@@ -29,11 +28,11 @@ _PING_S = 1.0
 
 class MessageOutput:
     def __init__(
-        self, incoming: Incoming, request: ChatRequest, omits_thinking: bool, streamed_tools: Collection[str]
+        self, incoming: Incoming, max_tokens: int, omits_thinking: bool, streamed_tools: Collection[str]
     ) -> None:
         """The input of other tools than `streamed_tools` is held until it is whole, and then checked."""
         self._omits_thinking, self._streamed_tools = omits_thinking, streamed_tools
-        self._max_model_len, self._max_tokens = incoming.card.max_model_len, request.sampling["max_tokens"]
+        self._max_model_len, self._max_tokens = incoming.card.max_model_len, max_tokens
         self._blocks: list[Body] = []
         self._stop: Body = {"stop_reason": None, "stop_sequence": None}
         self._head = {"id": f"msg_{secrets.token_hex(12)}", "type": "message", "role": "assistant"}
@@ -50,6 +49,9 @@ class MessageOutput:
         return named_event({"type": "message_start", "message": self.whole()})
 
     def advance(self, delta: Delta) -> bytes:
+        if not self._max_tokens:
+            self._usage.output_tokens, self._stop["stop_reason"] = 0, "max_tokens"
+            return b""
         for piece in delta.pieces:
             self._add(piece)
         if delta.finish_reason:

@@ -48,10 +48,12 @@ async def count_tokens(incoming: Incoming) -> Response:
 
 def _read_with_output(incoming: Incoming) -> tuple[ChatRequest, MessageOutput]:
     body = incoming.body
-    values.integer(1, values.INT64_MAX)("max_tokens", body.get("max_tokens"))
+    max_tokens = values.integer(0, values.INT64_MAX)("max_tokens", body.get("max_tokens"))
     request = _read(incoming)
+    # With 0 a client only fills the prefix cache. The model makes one token at least, which is then dropped.
+    request.sampling["max_tokens"] = max(max_tokens, 1)
     omits = body.get("thinking", {}).get("display") == "omitted"
-    return request, MessageOutput(incoming, request, omits, _streamed_tools(body, request))
+    return request, MessageOutput(incoming, max_tokens, omits, _streamed_tools(body, request))
 
 
 def _read(incoming: Incoming) -> ChatRequest:
