@@ -85,7 +85,8 @@ def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
 
     @app.post("/v1/responses")
     async def post_response(request: Request) -> Response:
-        return await responses.respond(await read_incoming(request, responses.KEYS, responses.NO_OP_VALUES))
+        incoming = await read_incoming(request, responses.KEYS, responses.NO_OP_VALUES)
+        return await responses.respond(incoming, request.headers)
 
     @app.post("/v1/messages")
     async def post_message(request: Request) -> Response:

@@ -147,14 +147,16 @@ def test_error_in_a_stream_is_a_failed_response_that_the_client_raises(server, c
         list(client.responses.create(**ask, extra_body=FAILS_AFTER_A_TOKEN))
 
 
-def test_long_prompt_is_an_event_of_a_stream_and_a_status_otherwise(server, client):
-    ask = {"model": "llama", "input": "a" * 3000}
-    assert server.post("/v1/responses", ask)[0] == 400
-    created, failed, _ = named_events(server.post("/v1/responses", ask | {"stream": True})[1])
-    assert (created["type"], failed["type"]) == ("response.created", "response.failed")
-    assert failed["response"]["error"]["code"] == "context_length_exceeded"
-    with pytest.raises(openai.APIError, match="prompt is too long"), client.responses.stream(**ask) as stream:
-        stream.until_done()
+def test_long_prompt_is_an_event_for_codex_and_a_status_for_others(server, client):
+    ask, events = {"model": "llama", "input": "a" * 3000}, []
+    assert server.post("/v1/responses", ask | {"stream": True})[0] == 400
+    with (
+        pytest.raises(openai.APIError, match="prompt is too long"),
+        client.responses.stream(**ask, extra_headers={"originator": "codex_cli_rs"}) as stream,
+    ):
+        events.extend(stream)
+    assert [event.type for event in events] == ["response.created", "response.failed"]
+    assert events[1].response.error.code == "context_length_exceeded"
 
 
 def user_part(**part):

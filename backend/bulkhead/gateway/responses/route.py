@@ -1,5 +1,7 @@
 """`/v1/responses`: its keys, as a `ChatRequest`."""
 
+from collections.abc import Container
+
 from starlette.responses import Response
 
 from bulkhead import limits, values
@@ -26,13 +28,15 @@ NO_OP_VALUES: fields.NoOpValues = {
     "context_management": ([],),
     "truncation": ("disabled",),
 }
+_CODEX_HEADER = "originator"
 _LOGPROBS = "message.output_text.logprobs"
 
 
-async def respond(incoming: Incoming) -> Response:
+async def respond(incoming: Incoming, headers: Container[str]) -> Response:
     request, output = await offload(incoming.size, _read, incoming)
-    # Codex shortens a conversation only if it learns of the overflow from an event.
-    return await pipeline.answer(incoming, request, output, [CONTEXT_LENGTH_EXCEEDED])
+    # Codex shortens a conversation only if an event reports the overflow. Other clients need the status.
+    streamed_refusals = [CONTEXT_LENGTH_EXCEEDED] if _CODEX_HEADER in headers else []
+    return await pipeline.answer(incoming, request, output, streamed_refusals)
 
 
 def _read(incoming: Incoming) -> tuple[ChatRequest, ResponseOutput]:
