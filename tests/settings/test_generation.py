@@ -29,7 +29,8 @@ def test_auto_takes_the_checkpoints_usable_values(defaults, caplog):
     expected = {"temperature": 0.6, "top_k": 20, "max_tokens": 50}
     assert defaults(generation_config="auto") == SamplingDefaults(expected, None)
     assert "top_p" in caplog.text
-    assert defaults(generation_config=".") == SamplingDefaults(expected, 50)
+    for place in (".", "generation_config.json"):
+        assert defaults(generation_config=place) == SamplingDefaults(expected, 50)
 
 
 def test_override_changes_and_removes_values_and_its_length_is_a_limit(defaults):

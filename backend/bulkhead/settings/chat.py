@@ -6,7 +6,7 @@ from pathlib import Path
 from bulkhead import values
 from bulkhead.chat_formats.reasoning import VLLM_REASONING_PARSERS
 from bulkhead.errors import InvalidArgument
-from bulkhead.files import locate, path_text
+from bulkhead.files import locate, path_text, read_text
 from bulkhead.settings import readers
 from bulkhead.settings.vllm_keys import is_off
 
@@ -29,8 +29,19 @@ def find_template(key: str, template: str, base: Path | None) -> str:
         return template
     for place in (locate(template, base), locate(template)):
         if os.path.isfile(place):
+            _check_file(key, place)
             return path_text(place)
     raise InvalidArgument(f"{key} is {values.show(template)}, which is neither a file nor a Jinja template")
+
+
+def _check_file(key: str, path: Path) -> None:
+    """Jinja would render either file without a complaint, and the model would get a wrong prompt."""
+    if path.suffix.lower() == ".json":
+        raise InvalidArgument(
+            f"{key} is {path_text(path)}, a JSON file; save the template alone in a .jinja file"
+        )
+    if not is_inline(read_text(path)):
+        raise InvalidArgument(f"{key} is {path_text(path)}, which holds no Jinja template")
 
 
 def read_reasoning_parser(key: str, value: object) -> str | None:

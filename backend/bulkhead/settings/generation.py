@@ -72,18 +72,18 @@ def load_defaults(
     return SamplingDefaults(found, found.get("max_tokens") if is_limit else None)
 
 
-def _read_file(folder: Path, optional: bool) -> dict[str, Any]:
+def _read_file(place: Path, optional: bool) -> dict[str, Any]:
     """What cannot be used is logged and left out, so that a model that loaded without it still does."""
-    found = {}
+    found, path = {}, place if os.path.isfile(place) else place / _FILE
     try:
-        config = read_object(folder / _FILE, optional=optional)
+        config = read_object(path, optional=optional)
     except BulkheadError as error:
         log.warning("generation_config has no effect: %s", error.reason)
         return {}
     for name in _KEYS:
         if config.get(name) is not None:
             try:
-                found[name] = _checked(path_text(folder / _FILE), name, config[name])
+                found[name] = _checked(path_text(path), name, config[name])
             except InvalidArgument as error:
                 log.warning("A sampling default is left out: %s", error.reason)
     return found
