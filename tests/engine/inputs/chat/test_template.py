@@ -217,6 +217,8 @@ def test_the_setting_replaces_the_template_with_a_text_or_a_file(sandbox, tmp_pa
         assert load(tmp_path, sandbox, chat_template=setting).render(Chat(HELLO)) == text
     with pytest.raises(InvalidArgument, match="neither a file nor a Jinja template"):
         load(tmp_path, sandbox, chat_template="missing.jinja")
+    with pytest.raises(InvalidArgument, match=r"chat_template is not valid Jinja in line 2: .*'endfor'"):
+        load(tmp_path, sandbox, chat_template="\n{% for m in messages %}{{ m.content }}")
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,13 @@ def render(template: str, chat: str, named_tokens: dict[str, str]) -> str:
     return _up_to_prefill(text.decode()) if continues else text.decode()
 
 
+def check_syntax(template: str) -> None:
+    try:
+        _compile(template)
+    except jinja2.TemplateSyntaxError as error:
+        raise InvalidArgument(f"is not valid Jinja in line {error.lineno}: {error.message}") from None
+
+
 def _offer_reasoning(message: dict[str, Any], template: str) -> None:
     """Put an earlier turn's reasoning wherever templates look for it. Each decides whether to show it."""
     reasoning = next((message[key] for key in _REASONING_KEYS if message.get(key)), None)

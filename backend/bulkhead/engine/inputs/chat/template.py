@@ -30,7 +30,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox, settings: Settings) -> None:
         self._named_tokens = tokenizer.files.named_tokens
         self._sandbox = sandbox
-        self._templates = _read_setting(settings.chat_template) or _read_templates(tokenizer.files)
+        self._templates = _read_setting(settings.chat_template, sandbox) or _read_templates(tokenizer.files)
         self._warned = False
         traits, markup = self._probe()
         added = set(tokenizer.added.values())
@@ -80,8 +80,15 @@ class ChatTemplate:
         return str(sandbox.call("the chat template", render, template, chat, self._named_tokens))
 
 
-def _read_setting(setting: str | None) -> dict[str, str]:
-    return {"default": setting if is_inline(setting) else read_text(Path(setting))} if setting else {}
+def _read_setting(setting: str | None, sandbox: Sandbox) -> dict[str, str]:
+    """A broken setting fails the load. A checkpoint with a broken template may still serve plain prompts."""
+    if not setting:
+        return {}
+    from bulkhead.engine.inputs.chat.rendering import check_syntax
+
+    template = setting if is_inline(setting) else read_text(Path(setting))
+    sandbox.call("chat_template", check_syntax, template)
+    return {"default": template}
 
 
 def _read_templates(files: TokenizerFiles) -> dict[str, str]:
