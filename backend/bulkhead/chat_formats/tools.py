@@ -54,6 +54,8 @@ class ToolFormat:
     signs: tuple[str, ...]
     """A template has this format if its source, or a call that it renders, holds all of these."""
     opener: str
+    may_space: bool = False
+    """Some templates of the format put a space after the opener."""
     lead: str = ""
     heads: tuple[str, ...]
     arguments: Tags | Literals | None = None
@@ -143,6 +145,7 @@ _MINIMAX = "]<]minimax[>["
 _MISTRAL_V3 = ToolFormat(
     signs=("[TOOL_CALLS]",),
     opener="[TOOL_CALLS]",
+    may_space=True,
     lead="[",
     heads=_OBJECT,
     tails=("}", ', "id": "$id"}'),

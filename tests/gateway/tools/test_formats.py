@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from itertools import islice
 
 import jsonschema
 import pytest
@@ -150,7 +151,7 @@ def test_what_a_template_renders_is_allowed_and_read_back(shaped, shape, special
         thoughts = ["Hm.", "a\n\n< b", f"Or {considered} perhaps?"] + [""] * (not SHAPES[shape].opens)
         reasoning = rng.choice(thoughts)
         output = rendered(model, assistant(calls, text, reasoning))
-        for turn in (free, strict):
+        for turn in (free, strict, required):
             assert parsed(turn.read(output, rng)) == (reasoning, text, calls), output
         fits = tool_format.parallel or len(calls) < 2
         assert strict.allows(output) == fits, output
@@ -192,8 +193,9 @@ def test_whatever_a_strict_grammar_allows_is_read_as_calls_that_fit(shaped, shap
     model, rng = shaped(shape), random.Random(shape)
     asked = {"tools": [tool("f", BOUNDED, strict=True)], "tool_choice": "required"}
     turn = model.ask(tool_fields=asked, template_kwargs={"enable_thinking": False})
-    outputs = list(filter(None, (turn.sample(rng.choice, 1500) for _ in range(3))))
-    assert outputs
+    # A random model may go on calling beyond the limit.
+    outputs = list(islice(filter(None, (turn.sample(rng.choice, 1000) for _ in range(30))), 2))
+    assert len(outputs) == 2
     for output in outputs:
         said = parsed(turn.read(output, rng))
         assert said.calls and not said.text, output
@@ -247,6 +249,22 @@ def test_calls_that_the_gateway_writes_itself_are_read_back(shaped, shape):
 def test_a_model_may_depart_from_its_template(shaped, shape, text, arguments):
     turn = shaped(shape).ask(tool_fields={"tools": tools()}, template_kwargs={"enable_thinking": False})
     assert parsed(turn.read(text, random.Random(0))) == ("", "", [("edit", arguments)])
+
+
+@pytest.mark.parametrize(
+    ("shape", "text"),
+    [
+        ("qwen3_xml", "</think><tool_call>\n<function=now>\n</function>\n</tool_call>\n"),
+        (
+            "minimax_m2",
+            '</think>\n\n\n<minimax:tool_call>\n<invoke name="now">\n</invoke>\n</minimax:tool_call>',
+        ),
+        ("mistral_v3", '[TOOL_CALLS] [{"name": "now", "arguments": {}}]'),
+    ],
+)
+def test_grammar_allows_the_blanks_that_some_templates_put_around_calls(shaped, shape, text):
+    turn = shaped(shape).ask(tool_fields={"tools": tools(), "tool_choice": "required"}, reasoning=APART)
+    assert turn.allows(text) and turn.read(text) == ("", "", [("now", "{}")])
 
 
 def test_harmony_may_say_something_before_a_call(shaped):

@@ -12,7 +12,7 @@ from bulkhead.chat_formats.reasoning import ReasoningFormat
 from bulkhead.engine.inputs.tokenizer import Tokenizer
 
 _PROMPT_TAIL_TOKENS = 64
-_MAX_BLANK_TOKENS = 2
+_MAX_BLANK_TOKENS = 3
 
 
 class Phase(Enum):
@@ -44,7 +44,7 @@ class ReasoningTokens:
         self.opener, self.closer, self.answer_opener = (
             _Marker(text, tokenizer) for text in (markers.opener, markers.closer, markers.answer_opener)
         )
-        newlines = {token for text in ("\n", "\n\n") for token in tokenizer.encode(text, False)}
+        newlines = {token for text in ("\n", "\n\n", "\n\n\n") for token in tokenizer.encode(text, False)}
         self.newlines = sum(1 << token for token in newlines if set(tokenizer.piece(token)) == {10})
 
     def phase_after(self, prompt_ids: Sequence[int], prefill: str | None = None) -> Phase:

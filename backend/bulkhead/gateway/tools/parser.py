@@ -173,6 +173,9 @@ class _Reader:
         patterns = self._patterns
         if self._format.lead.strip() and (found := (yield from self._expect([loosely(self._format.lead)]))):
             self._held.append(found[0])
+            if (yield from self._expect([loosely(self._format.closer)])):
+                self._held.clear()
+                return
         if not (yield from self._call()):
             self._release()
             return

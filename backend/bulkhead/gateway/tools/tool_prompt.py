@@ -1,7 +1,7 @@
 """Tools, calls and results as plain messages, for a chat template that would leave them out.
 
-Small models repeat whatever markup they are shown. So the example of a call names a real function, and
-a result comes in words, with no tags.
+Small models repeat whatever markup they are shown. So a result comes in words, with no tags, and the
+example of a call is one that the grammar does not let them copy.
 """
 
 import json
@@ -15,11 +15,10 @@ _INSTRUCTIONS = """You can call these functions:
 <tools>{tools}</tools>
 
 When one of them helps with the user's request, reply with the call and nothing else. Take its arguments \
-from the request. A call has this form:
+from the request. If the request has nothing to do with them, do not call any. A call has this form:
 {example}"""
 _RESULT = "The function {name} returned:"
 _AFTER_RESULTS = "Now answer my request in plain words, unless it needs a further call. Do not repeat a call."
-_EXAMPLES: Body = {"integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 
 
 def as_plain_messages(messages: list[Body], tools: list[Body] | None, tool_format: ToolFormat) -> list[Body]:
@@ -41,15 +40,8 @@ def as_plain_messages(messages: list[Body], tools: list[Body] | None, tool_forma
         if at + 1 == len(messages) or messages[at + 1]["role"] != "tool":
             plain[-1]["content"].append(_AFTER_RESULTS)
     if tools:
-        example = write_calls(tool_format, [_example(tools[0]["function"])])
+        example = write_calls(tool_format, [("<its name>", {})]).replace("{}", "{<its arguments>}")
         text = _INSTRUCTIONS.format(tools=json.dumps(tools, ensure_ascii=False), example=example)
         first = plain[0]["content"]
         first.insert(len(first) if plain[0]["role"] == "system" else 0, text)
     return plain
-
-
-def _example(function: Body) -> tuple[str, Body]:
-    named = (function.get("parameters") or {}).get("properties")
-    parts = named.items() if isinstance(named, dict) else ()
-    kinds = {key: part.get("type") if isinstance(part, dict) else None for key, part in parts}
-    return function["name"], {key: _EXAMPLES.get(str(kind), "...") for key, kind in kinds.items()}
