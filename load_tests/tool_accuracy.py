@@ -9,7 +9,6 @@ gateway. Exits with 1 if the gateway is right less often, or if any of its answe
 """
 
 import argparse
-import copy
 import json
 import re
 import sys
@@ -45,30 +44,33 @@ def publisher_prompt(card: Path | None) -> str:
 
 
 def reference_texts(model_id: str, prompt: str) -> dict[str, str]:
-    """By question. Questions with the same tools share the system message's keys and values."""
+    """By question. Questions with the same tools are one batch, and share the system message's cache."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(model_id)
-    model: Any = AutoModelForCausalLM.from_pretrained(model_id, dtype="auto")
-    encode = partial(tokenizer.apply_chat_template, return_tensors="pt", return_dict=False)
-    texts = {}
+    tokenizer: Any = AutoTokenizer.from_pretrained(model_id, padding_side="left")
+    # On many a CPU, bfloat16 is far slower.
+    model: Any = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.float32)
+    encode = partial(tokenizer.apply_chat_template, return_dict=False)
+    texts: dict[str, str] = {}
     for tools, questions in groupby(QUESTIONS, lambda question: question.tools):
-        system = [{"role": "system", "content": prompt.replace("{{ tools }}", json.dumps(tools))}]
+        asked = [question.text for question in questions]
+        system = {"role": "system", "content": prompt.replace("{{ tools }}", json.dumps(tools))}
+        shared = encode([system], return_tensors="pt")
         with torch.no_grad():
-            cache = model(encode(system)).past_key_values
-        for question in questions:
-            ids: Any = encode(
-                [*system, {"role": "user", "content": question.text}], add_generation_prompt=True
-            )
-            output = model.generate(
-                ids,
-                attention_mask=torch.ones_like(ids),
-                past_key_values=copy.deepcopy(cache),
-                max_new_tokens=CALL_TOKENS,
-                do_sample=False,
-            )
-            texts[question.text] = str(tokenizer.decode(output[0, ids.shape[1] :], skip_special_tokens=True))
+            cache = model(shared, logits_to_keep=1).cache
+        cache.batch_repeat_interleave(len(asked))
+        chats = [[system, {"role": "user", "content": text}] for text in asked]
+        rests = [ids[shared.shape[1] :] for ids in encode(chats, add_generation_prompt=True)]
+        own, shared = tokenizer.pad({"input_ids": rests}, return_tensors="pt"), shared.expand(len(asked), -1)
+        ids = torch.cat([shared, own.input_ids], dim=1)
+        mask = torch.cat([torch.ones_like(shared), own.attention_mask], dim=1)
+        output = model.generate(
+            ids, attention_mask=mask, cache=cache, max_new_tokens=CALL_TOKENS, do_sample=False
+        )
+        texts |= zip(
+            asked, tokenizer.decode(output[:, ids.shape[1] :], skip_special_tokens=True), strict=True
+        )
     return texts
 
 
@@ -130,7 +132,12 @@ def main() -> int:
             options.reference.write_text(json.dumps(kept, indent=1))
     theirs = sum(is_right(q, reference_calls(kept[options.model][q.text])) for q in QUESTIONS)
 
-    with openai.OpenAI(base_url=options.url, api_key="unused") as client, ThreadPoolExecutor(10) as pool:
+    with openai.OpenAI(base_url=options.url, api_key="unused") as client, ThreadPoolExecutor(30) as pool:
+        # Requests that start together would each compute the tools' part of the prompt.
+        for _, (first, *_) in groupby(QUESTIONS, lambda question: question.tools):
+            messages: Any = [{"role": "user", "content": first.text}]
+            tools: Any = first.tools
+            client.chat.completions.create(model=options.name, messages=messages, tools=tools, max_tokens=1)
         outcomes = list(pool.map(partial(through_gateway, client, options.name), QUESTIONS))
     ours = leaks = 0
     for question, outcome in zip(QUESTIONS, outcomes, strict=True):
