@@ -15,7 +15,8 @@ IMAGE_PARTS = ("image_url", "image", "image_pil")
 
 _DATA_URL = re.compile(rb"\s*data:[^,]{0,200}?(;base64)?,", re.IGNORECASE)
 # Base64 has no dot, colon, backslash or tilde, and a JPEG's is the only one that begins with a slash.
-_LOCATION = re.compile(rb"\s*(?:/(?!9j)|[\w /+-]*[.:\\~][^\0-\x1f]*$)")
+# A file has control characters early on. A name may have any others before its extension.
+_LOCATION = re.compile(rb"\s*(?:/(?!9j)|[\w /+-]*[.:\\~][^\0-\x1f]*$|[^\0-\x1f]*\.\w{3,4}$)")
 _LOOKED_AT = 512
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "multi_modal_data")
 

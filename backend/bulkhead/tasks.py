@@ -1,6 +1,6 @@
 """What a model can be asked for, in the same words on every surface."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -68,11 +68,37 @@ def text_pairs(
 
 
 def _texts(key: str, given: object) -> list[str]:
-    listed = [given] if isinstance(given, str) else given
-    if not isinstance(listed, list | tuple) or not all(isinstance(text, str) for text in listed):
-        # The value is not shown, since it may hold a prompt.
+    """No value is shown in an error, since it may hold a prompt."""
+    if isinstance(given, str):
+        return [given]
+    # A set has no order for the results to follow, and a data frame would give its columns' names.
+    is_list = not isinstance(given, Mapping | set | frozenset | bytes) and getattr(given, "ndim", 1) == 1
+    if not (is_list and isinstance(given, Iterable)):
         raise InvalidArgument(f"{key} must be a string or a list of strings")
-    return list(listed)
+    listed = list(given)
+    for index, text in enumerate(listed):
+        if not isinstance(text, str):
+            raise InvalidArgument(
+                f"{key} must be a string or a list of strings, and {key}[{index}] is no string"
+            )
+    return listed
+
+
+def one_query(query: object) -> str:
+    if not isinstance(query, str):
+        raise InvalidArgument("query must be a string")
+    return query
+
+
+def check_text(text: object, task: PoolingTask) -> None:
+    """Refuse several texts where one belongs, and one where two do."""
+    if isinstance(text, list | tuple) and text and isinstance(text[0], str):
+        raise InvalidArgument(
+            "the prompt is a list of texts, where one text or its token ids belong; send each on its own"
+            + ("" if task == "embed" else ", or two as a TextPair (in JSON, text and text_pair)")
+        )
+    if task == "score" and not isinstance(text, TextPair):
+        raise InvalidArgument("a score needs a TextPair of a query and a document")
 
 
 def read_top_n(top_n: object) -> int | None:

@@ -69,7 +69,10 @@ def test_what_it_cannot_do_is_refused_with_what_it_can(classifier):
             ask()
     with pytest.raises(InvalidArgument, match="the prompt has 65 tokens and this model takes 64"):
         engine.classify([1] * 65)
-    assert engine.classify("ab" * 500) == engine.classify("ab" * 32)
+    assert engine.classify("ab" * 500) == engine.classify("ab" * 32) and engine.max_pooled_tokens == 64
+    assert engine.classify("abc", truncate_prompt_tokens=np.int64(2)) == engine.classify("ab")
+    with pytest.raises(InvalidArgument, match=r"a list of texts, .* TextPair"):
+        engine.classify([("a", "b")])
 
 
 @pytest.mark.parametrize(("fault", "cause"), [("kill", "crash"), ("stop", "hang")])

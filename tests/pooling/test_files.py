@@ -10,7 +10,7 @@ import transformers
 
 from bulkhead import TextPair, hub
 from bulkhead.engine.inputs.packed_prompts import pack
-from bulkhead.engine.outputs.pooling import check_params, finish
+from bulkhead.engine.outputs.pooling import finish, read_params
 from bulkhead.errors import InvalidArgument, NotFound, Unsupported
 from bulkhead.ipc.pooling import POOLED, PoolingSpec
 from bulkhead.models.config_files import ConfigFiles
@@ -243,12 +243,12 @@ def test_pooler_config_wins_over_the_files(bert, tmp_path):
     [
         *({"dimensions": size} for size in (0, 4, 1.5, True)),
         {"truncate_prompt_tokens": 0},
-        {"use_activation": "no"},
+        {"use_activation": "maybe"},
     ],
 )
 def test_a_requests_parameters_must_fit_the_model(wrong):
     with pytest.raises(InvalidArgument, match=next(iter(wrong))):
-        check_params(PoolingSpec(size=3), PoolingParams(**wrong))
+        read_params(PoolingSpec(size=3), PoolingParams(**wrong))
 
 
 @pytest.mark.parametrize("vocabulary", ["tokenizer.json", "vocab.txt"])

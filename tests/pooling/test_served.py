@@ -3,7 +3,6 @@
 import asyncio
 import json
 import random
-import shlex
 
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from bulkhead.cli import inspect, status
 from bulkhead.client import AsyncClient, Request, fetch_metrics
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.launch import write_model
+from tests.curl_lines import answers_to_curl_lines
 from tests.gateway.helpers import HELLO, GatewayServer
 from tests.pooling.checkpoints import EMBEDDER, RERANKER, reference, write_classifier
 from tests.servers import Serve, http_call, run_bulkhead
@@ -78,6 +78,19 @@ def test_scores_are_cross_encoders_and_the_same_in_any_batch(server, scores):
     assert server.serve.client.rerank(QUERY, DOCUMENTS[:4], top_n=1, model="reranker") == [(1, scores[1])]
 
 
+def test_the_client_takes_arrays_and_iterators_and_guesses_at_nothing_else(server, scores):
+    client = server.serve.client
+    for documents in (np.array(DOCUMENTS[:2]), iter(DOCUMENTS[:2])):
+        assert client.score(QUERY, documents, model="reranker") == scores[:2]
+    ids = np.array([[101, 1037, 102]])
+    expected = client.embed("a", model="embedder", dimensions=8)
+    assert client.embed(ids, model="embedder", dimensions=np.int64(8)) == expected
+    with pytest.raises(InvalidArgument, match="of type bytes"):
+        client.embed(b"a", model="embedder")
+    with pytest.raises(InvalidArgument, match="documents must be"):
+        client.rerank(QUERY, set(DOCUMENTS), model="reranker")
+
+
 @pytest.mark.parametrize("path", ["/v1/rerank", "/v2/rerank", "/rerank"])
 def test_rerank_has_coheres_and_jinas_shape(server, scores, path):
     body = {"model": "reranker", "query": QUERY, "documents": DOCUMENTS[:3], "max_tokens_per_doc": 4000}
@@ -88,6 +101,7 @@ def test_rerank_has_coheres_and_jinas_shape(server, scores, path):
     ]
     assert (status, answer["results"], answer["model"]) == (200, expected, "reranker")
     body |= {"documents": [{"text": text} for text in DOCUMENTS[:3]], "top_n": 1, "return_documents": False}
+    body |= {"return_embeddings": False, "truncation": True}
     assert server.post(path, body)[1]["results"] == [{"index": 1, "relevance_score": scores[1]}]
     one_token = body | {"query": "a", "max_tokens_per_doc": 1}
     assert server.post(path, one_token)[1]["usage"]["total_tokens"] == 3 * len(
@@ -121,8 +135,8 @@ def test_a_bad_body_gets_an_error_that_names_the_cause(server):
         ("/v1/rerank", good | {"query": ["a"]}, "query must be a string"),
         (
             "/v1/rerank",
-            good | {"documents": [{"image": "b"}]},
-            "documents must be a string or a list of strings",
+            good | {"documents": ["a", {"image": "b"}]},
+            "documents[1] is no string",
         ),
         ("/v1/rerank", good | {"documents": ["b"] * 2049}, "the limit is 2,048"),
         (
@@ -165,11 +179,10 @@ def test_every_surface_says_what_a_model_can_do(server):
         server.serve.client.generate(Request(Chat(HELLO), model="embedder"))
 
 
-def test_the_curl_line_works_as_do_tritons_other_inputs_over_http(server, scores):
-    _, url, _, body = shlex.split(server.serve.output.partition("Try:\n")[2].splitlines()[0])
-    address, _, path = url.removeprefix("http://").partition("/")
-    status, text = http_call(address, "POST", f"/{path}", json.loads(body))
-    assert status == 200 and json.loads(json.loads(text)["text_output"])
+def test_the_curl_lines_work_as_do_tritons_other_inputs_over_http(server, scores):
+    address, output = server.serve.http_address, server.serve.output
+    assert "context 512 tokens (texts are cut to 256), tasks: embed" in output
+    assert [len(json.loads(text)) for text in answers_to_curl_lines(server.serve, 3)] == [384, 3, 1]
 
     def ask(**inputs):
         encoded = {name: json.dumps(value) for name, value in inputs.items()}
@@ -179,6 +192,7 @@ def test_the_curl_line_works_as_do_tritons_other_inputs_over_http(server, scores
         json.loads(ask(score_request={"query": QUERY, "document": DOCUMENTS[0]})["text_output"]) == scores[:1]
     )
     assert "score_request.document must be a string" in ask(score_request={"query": "a"})["error"]
+    assert "a list of texts" in ask(classification_request={"input": ["a", "b"]})["error"]
     assert "cannot have both" in ask(score_request={}, embedding_request={})["error"]
 
 

@@ -11,6 +11,7 @@ import transformers
 from bulkhead import Chat
 from bulkhead.client import Request
 from bulkhead.errors import InvalidArgument
+from tests.curl_lines import answers_to_curl_lines
 from tests.fault_injection import FaultInjector
 from tests.gateway.helpers import GatewayServer
 from tests.pictures import base64_of, file_of, noise, part_of, question, shape, sign, with_images
@@ -110,6 +111,11 @@ def test_the_image_tensor_and_our_client_get_them_too(server, expected):
         assert server.serve.client.generate(Request(prompt, sampling)).text == expected["two"][1]
     with pytest.raises(InvalidArgument, match="the server fetches nothing"):
         server.serve.client.generate(Request(with_images("<image>", "photos/cat.jpg")))
+
+
+def test_the_summary_says_that_it_takes_images_and_has_a_curl_line_with_one(server):
+    _, colour = answers_to_curl_lines(server.serve, 2)
+    assert "takes images" in server.serve.output and "red" in colour.lower()
 
 
 def test_a_stream_flows_while_a_phones_photo_is_encoded(server):

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Iterator
 from urllib.parse import quote
 
 from bulkhead.cli.terminal import printable, say
@@ -20,6 +21,17 @@ _FIRST_REQUESTS: dict[Task, dict[str, object]] = {
     "embed": {"embedding_request": json.dumps({"input": "Paris is the capital of France."})},
     "score": {"score_request": json.dumps({"query": "Where is Paris?", "document": "Paris is in France."})},
     "classify": {"classification_request": json.dumps({"input": "I loved Paris."})},
+}
+_RED_PNG = (
+    "iVBORw0KGgoAAAANSUhEUgAAAAgAAAAICAIAAABLbSncAAAAEUlEQVR42mP8z4AdMDEMKQkAzUEBD7t4NqoAAAAASUVORK5CYII="
+)
+_IMAGE_PARTS = [{"type": "image"}, {"type": "text", "text": "What colour is this?"}]
+_IMAGE_REQUEST = {
+    "messages": json.dumps([{"role": "user", "content": _IMAGE_PARTS}]),
+    "image": _RED_PNG,
+    "exclude_input_in_output": True,
+    "max_tokens": 20,
+    "temperature": 0,
 }
 
 
@@ -78,12 +90,22 @@ def summarize(server: Server, gateway: Gateway | None, restricted: bool) -> None
         )
         lines.append(f"Model control, shared memory, logging and tracing {way}.")
     if models:
-        url = f"http://{server.http_address}/v2/models/{quote(models[0].name)}/generate"
-        body = json.dumps(_FIRST_REQUESTS[next(iter(models[0].info.tasks), "generate")])
-        # Without -g, curl takes the brackets of an IPv6 address for a range.
-        curl = ["curl", "-g"] if "[" in url else ["curl"]
-        lines += ["Try:", "  " + shlex.join([*curl, url, "-d", body])]
+        lines += ["Try:", *_curl_lines(server.http_address, models)]
     print(printable("\n".join(lines)), flush=True)
+
+
+def _curl_lines(address: str, models: list[LoadReport]) -> Iterator[str]:
+    """One for each kind of request, to the first model that takes it."""
+    names: dict[str, str] = {}
+    for model in models:
+        task = next(iter(model.info.tasks), "generate")
+        names.setdefault(json.dumps(_FIRST_REQUESTS[task]), model.name)
+        if task == "generate" and model.info.max_images:
+            names.setdefault(json.dumps(_IMAGE_REQUEST), model.name)
+    # Without -g, curl takes the brackets of an IPv6 address for a range.
+    curl = ["curl", "-g"] if "[" in address else ["curl"]
+    for body, name in names.items():
+        yield "  " + shlex.join([*curl, f"http://{address}/v2/models/{quote(name)}/generate", "-d", body])
 
 
 def _describe(model: LoadReport) -> str:
@@ -92,8 +114,12 @@ def _describe(model: LoadReport) -> str:
     if model.standby:
         ranks += " with standby"
     cache = f", KV cache {info.kv_tokens:,} tokens" if info.kv_tokens else ""
-    tasks = "" if info.tasks[:1] == ("generate",) else f", tasks: {', '.join(info.tasks)}"
+    images = ", takes images" if info.max_images and "generate" in info.tasks else ""
+    cut = tasks = ""
+    if info.tasks[:1] != ("generate",):
+        tasks = f", tasks: {', '.join(info.tasks)}"
+        cut = f" (texts are cut to {model.max_pooled_tokens:,})" if model.max_pooled_tokens else ""
     return (
         f"{model.name} on {info.device}, {ranks}, {info.weight_bytes / 2**20:,.0f} MiB of weights, "
-        f"context {info.max_model_len:,} tokens{cache}{tasks}"
+        f"context {info.max_model_len:,} tokens{cut}{cache}{images}{tasks}"
     )

@@ -12,7 +12,7 @@ from bulkhead.client.answer import Answer
 from bulkhead.client.request import Request
 from bulkhead.errors import BulkheadError, error_for
 from bulkhead.prompts import TextPair, as_prompts
-from bulkhead.tasks import PoolingTask, Ranked, ranking, read_top_n, text_pairs
+from bulkhead.tasks import PoolingTask, Ranked, one_query, ranking, read_top_n, text_pairs
 
 if TYPE_CHECKING:
     from bulkhead.client.sync import Call
@@ -70,7 +70,7 @@ class PoolingCalls:
         self, query: str, documents: Sequence[str], *, top_n: int | None = None, **options: Any
     ) -> list[Ranked]:
         count = read_top_n(top_n)
-        return ranking(self.score([query], documents, **options), count)
+        return ranking(self.score(one_query(query), documents, **options), count)
 
     def _pool(self, requests: list[Request]) -> list[list[float]]:
         calls = deque(map(self.submit, requests[:MAX_OPEN]))
@@ -115,7 +115,7 @@ class AsyncPoolingCalls:
         self, query: str, documents: Sequence[str], *, top_n: int | None = None, **options: Any
     ) -> list[Ranked]:
         count = read_top_n(top_n)
-        return ranking(await self.score([query], documents, **options), count)
+        return ranking(await self.score(one_query(query), documents, **options), count)
 
     async def _pool(self, requests: list[Request]) -> list[list[float]]:
         vectors: list[list[float]] = [[] for _ in requests]

@@ -1,7 +1,5 @@
 """A request, and the gRPC message that carries it."""
 
-import base64
-import io
 import json
 import struct
 from collections.abc import Mapping, Sequence
@@ -10,12 +8,11 @@ from typing import Any
 
 from tritonclient.grpc import service_pb2
 
-from bulkhead.errors import (
-    InvalidArgument,
-)
-from bulkhead.image_sources import is_pil_image, split_prompt
+from bulkhead.client.images import as_text, with_images_as_text
+from bulkhead.errors import InvalidArgument
+from bulkhead.image_sources import split_prompt
 from bulkhead.prompts import Chat, Prompt, TextPair
-from bulkhead.tasks import PoolingTask
+from bulkhead.tasks import PoolingTask, check_text
 
 _ALWAYS_RETURNED = ("finish_reason", "num_input_tokens", "num_output_tokens")
 
@@ -50,12 +47,12 @@ class Request:
 
         def add_json(name: str, value: object) -> None:
             # Escapes and blanks would count towards the model's limit. Only a lone surrogate needs one.
-            text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_base64)
+            text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_plain)
             add_text(name, text.encode(errors="backslashreplace").decode())
 
         prompt, images = split_prompt(self.prompt)
         if images:
-            elements = (_element(image if isinstance(image, str) else _base64(image)) for image in images)
+            elements = (_element(as_text(image)) for image in images)
             add("image", "BYTES", len(images), b"".join(elements))
         if self.task:
             add_json(*_pooling_input(self.task, prompt, self.sampling))
@@ -67,7 +64,8 @@ class Request:
             add_text("text_input", prompt)
         elif isinstance(prompt, Chat):
             # An older server refuses a key that it does not know.
-            add_json("messages", {key: value for key, value in vars(prompt).items() if value is not False})
+            chat = {key: value for key, value in vars(prompt).items() if value is not False}
+            add_json("messages", chat | {"messages": with_images_as_text(prompt.messages)})
         else:
             try:
                 add("prompt_token_ids", "INT32", len(prompt), struct.pack(f"<{len(prompt)}i", *prompt))
@@ -90,26 +88,22 @@ class Request:
 
 def _pooling_input(task: PoolingTask, prompt: Any, params: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     rest = {"pooling_params": dict(params)}
+    check_text(prompt, task)
     if task == "score":
-        if not isinstance(prompt, TextPair):
-            raise InvalidArgument("a score needs a TextPair of a query and a document")
         return "score_request", {"query": prompt.first, "document": prompt.second} | rest
     text = {"text": prompt.first, "text_pair": prompt.second} if isinstance(prompt, TextPair) else prompt
     return "embedding_request" if task == "embed" else "classification_request", {"input": text} | rest
 
 
+def _plain(value: Any) -> Any:
+    """What JSON can hold of numpy's arrays and numbers."""
+    if not hasattr(value, "tolist"):
+        raise InvalidArgument(
+            f"the request has a value of type {type(value).__name__}, which JSON cannot hold"
+        )
+    return value.tolist()
+
+
 def _element(text: str) -> bytes:
     data = text.encode(errors="surrogatepass")
     return struct.pack("<I", len(data)) + data
-
-
-def _base64(image: Any) -> str:
-    """Of a file's bytes, or of a PIL image as a PNG."""
-    if is_pil_image(image):
-        file = io.BytesIO()
-        savable = image if image.mode in ("RGB", "RGBA", "L", "LA", "P", "I;16") else image.convert("RGBA")
-        savable.save(file, "PNG", compress_level=1, exif=image.getexif())
-        image = file.getvalue()
-    if not isinstance(image, bytes | bytearray | memoryview):
-        raise TypeError(f"a value of type {type(image).__name__} is not JSON, a file's bytes or a PIL image")
-    return base64.b64encode(image).decode()

@@ -14,7 +14,7 @@ from bulkhead.engine.core.stats import ModelInfo, RequestRecord, Stats
 from bulkhead.engine.engine_thread import EngineThread
 from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.engine.outputs.collector import OutputCollector, collect
-from bulkhead.engine.outputs.pooling import check_params
+from bulkhead.engine.outputs.pooling import read_params
 from bulkhead.engine.request import Listener, RequestState
 from bulkhead.errors import BulkheadError, Cancelled, InvalidArgument, Unavailable, Unsupported
 from bulkhead.files import locate, path_text
@@ -23,7 +23,17 @@ from bulkhead.outputs import RequestOutput
 from bulkhead.prompts import Prompt, TextPair, as_prompts
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.settings import Settings, parse_settings
-from bulkhead.tasks import PoolingParams, Ranked, Task, ranking, read_top_n, text_pairs, unsupported_task
+from bulkhead.tasks import (
+    PoolingParams,
+    Ranked,
+    Task,
+    check_text,
+    one_query,
+    ranking,
+    read_top_n,
+    text_pairs,
+    unsupported_task,
+)
 
 log = logging.getLogger("bulkhead")
 _DEFAULTS = SamplingParams()
@@ -72,6 +82,11 @@ class Engine:
             log.warning("The model has loaded, with an untested library: %s", mismatch)
         self._model = thread.model
         self.info: ModelInfo = self._model.info
+
+    @property
+    def max_pooled_tokens(self) -> int | None:
+        """What a text to embed, score or classify is cut to. None if one that is too long is refused."""
+        return self._model.preprocessor.pooled_length()
 
     def __enter__(self) -> Self:
         return self
@@ -136,7 +151,8 @@ class Engine:
     ) -> str:
         """As `submit`. The one output has `embedding` set, or for a classification head `scores`."""
         self._require(params.task)
-        check_params(self._model.preprocessor.pooling, params)
+        params = read_params(self._model.preprocessor.pooling, params)
+        check_text(prompt, params.task)
         request = self._new_request(prompt, _DEFAULTS, listener, request_id, stream=False)
         request.pooling = params
         return self._enqueue(request)
@@ -263,7 +279,7 @@ class Engine:
     ) -> list[Ranked]:
         """The documents' indices and scores, the best first. `options` are those of `score`."""
         count = read_top_n(top_n)
-        return ranking(self.score([query], documents, **options), count)
+        return ranking(self.score(one_query(query), documents, **options), count)
 
     def _pool(self, prompts: Sequence[Prompt | TextPair], params: PoolingParams, progress: bool) -> list[Any]:
         self._check_may_block(params.task)

@@ -22,6 +22,7 @@ class LoadReport(msgspec.Struct):
     stub_pid: int
     info: ModelInfo
     standby: bool
+    max_pooled_tokens: int | None = None
 
 
 class FailureReport(msgspec.Struct):

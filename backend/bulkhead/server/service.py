@@ -80,7 +80,8 @@ class Service:
             lease.begin()
             self._report_metrics()
             if launcher:
-                launcher.post_loaded(LoadReport(name, os.getpid(), info, settings.standby))
+                cut = self._run.engine.max_pooled_tokens
+                launcher.post_loaded(LoadReport(name, os.getpid(), info, settings.standby, cut))
             self._monitor.start()
         except BaseException:
             self.close()

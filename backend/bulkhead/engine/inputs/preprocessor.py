@@ -190,7 +190,7 @@ class InputPreprocessor:
         self, prompt: PackedPrompt, params: PoolingParams = _EMBED, tier: int = LAST_TIER
     ) -> ProcessedInputs:
         cut = params.truncate_prompt_tokens
-        most, second_text = self._pooled_length(cut), 0
+        most, second_text = self.pooled_length(cut), 0
         if isinstance(prompt, PackedPair):
             first, second = (self._pooled_text(text, self._length) for text in (prompt.first, prompt.second))
             joined, second_text = self._text_for("a pair").encode_pair(
@@ -228,7 +228,7 @@ class InputPreprocessor:
             ids, _ = self.images.expand(ids, images, truncated=False)
         return options.encoded(tokenizer, ids)
 
-    def _pooled_length(self, cut: int | None) -> int | None:
+    def pooled_length(self, cut: int | None = None) -> int | None:
         """What a text is cut to. None if one that is too long is refused."""
         most = self.pooling.max_tokens
         if self.pooling.always_cuts and self._tokenizer:

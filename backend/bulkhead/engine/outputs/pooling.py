@@ -19,16 +19,20 @@ _ACTIVATIONS: Mapping[HeadActivation, Callable[[Vector], Vector]] = {
 }
 
 
-def check_params(spec: PoolingSpec, params: PoolingParams) -> None:
-    size, cut = params.dimensions, params.truncate_prompt_tokens
-    if size is not None and (type(size) is not int or not 1 <= size <= spec.size):
-        raise values.wrong("dimensions", f"a whole number from 1 to {spec.size:,}", size)
-    if cut is not None and (type(cut) is not int or not (cut == -1 or 0 < cut <= values.INT32_MAX)):
-        raise values.wrong("truncate_prompt_tokens", "a whole number above 0, or -1", cut)
-    if (most := params.max_tokens_per_doc) is not None and (type(most) is not int or most < 1):
-        raise values.wrong("max_tokens_per_doc", "a whole number above 0", most)
-    if not isinstance(params.use_activation, bool | None):
-        raise values.wrong("use_activation", "true or false", params.use_activation)
+def read_params(spec: PoolingSpec, params: PoolingParams) -> PoolingParams:
+    """Checked, and with Python's own numbers in place of numpy's."""
+    readers: dict[str, values.Reader] = {
+        "dimensions": values.integer(1, spec.size),
+        "use_activation": values.boolean,
+        "truncate_prompt_tokens": values.integer(-1),
+        "max_tokens_per_doc": values.integer(1),
+    }
+    given = {
+        key: read(key, value) for key, read in readers.items() if (value := getattr(params, key)) is not None
+    }
+    if given.get("truncate_prompt_tokens") == 0:
+        raise values.wrong("truncate_prompt_tokens", "a whole number above 0, or -1", 0)
+    return PoolingParams(params.task, **given)
 
 
 def is_finite(packed: bytes) -> bool:

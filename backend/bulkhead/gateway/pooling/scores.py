@@ -14,7 +14,7 @@ from bulkhead.gateway.offload import offload
 from bulkhead.gateway.pooling import batch
 from bulkhead.gateway.replies import json_response
 from bulkhead.prompts import TextPair
-from bulkhead.tasks import ranking, read_top_n, text_pairs
+from bulkhead.tasks import one_query, ranking, read_top_n, text_pairs
 
 _OPTIONS = {"use_activation", "truncate_prompt_tokens", "max_tokens_per_doc"}
 # vLLM has renamed these twice.
@@ -26,6 +26,8 @@ NO_OP_VALUES: fields.NoOpValues = {
     "encoding_format": ("float",),
     "max_chunks_per_doc": (1,),
     "rank_fields": (["text"],),
+    "return_embeddings": (False,),
+    "truncation": (True,),
 }
 
 
@@ -33,8 +35,7 @@ async def rerank(incoming: Incoming) -> Response:
     incoming.require("score")
     body = incoming.body
     top_n, echo = read_top_n(body.get("top_n")), fields.flag(body, "return_documents", True)
-    if not isinstance(query := body.get("query"), str):
-        raise InvalidArgument("query must be a string")
+    query = one_query(body.get("query"))
     pairs = await offload(incoming.size, _pairs, query, body.get("documents"), ("query", "documents"))
     pooled = await batch.pool(incoming, "score", "documents", pairs, _score)
     results = [

@@ -4,6 +4,7 @@ import base64
 import binascii
 import contextlib
 import io
+import string
 import warnings
 from collections.abc import Iterator
 from hashlib import blake2b
@@ -18,7 +19,8 @@ from bulkhead.limits import MAX_IMAGE_PIXELS
 
 # Pillow reads dozens more, some by running other programs. A phone's MPO is opened as a JPEG.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
-_UNKNOWN = "is not a JPEG, PNG, WebP, GIF or BMP file, or its header is broken"
+_UNKNOWN = "is not a JPEG, PNG, WebP, GIF or BMP file"
+_BASE64 = f"{string.ascii_letters}{string.digits}+/-_={string.whitespace}".encode()
 _MAX_SIDE = 65_535
 _WHITE = (255, 255, 255)
 
@@ -54,7 +56,7 @@ def _explaining_failure() -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:
-        raise InvalidArgument(_UNKNOWN) from None
+        raise InvalidArgument(f"{_UNKNOWN}, or its header is broken") from None
     except Image.DecompressionBombError:
         raise InvalidArgument(f"is over the limit of {MAX_IMAGE_PIXELS:,} pixels; shrink it") from None
     except (InvalidArgument, MemoryError):
@@ -67,6 +69,9 @@ def _open(data: bytes) -> Image.Image:
     """Only the header is read."""
     # Each of the formats has a zero or a byte past ASCII early on.
     if data[:64].isascii() and b"\0" not in data[:64]:
+        # The decoder would skip such a character, and blame the file.
+        if stray := data.translate(None, _BASE64)[:1]:
+            raise InvalidArgument(f"{_UNKNOWN}, and not valid base64, which has no {chr(stray[0])!a}")
         try:
             data = base64.b64decode(data + b"==", b"-_")
         except binascii.Error:
