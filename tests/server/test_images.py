@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from bulkhead import Chat
+from bulkhead.cli import inspect
 from bulkhead.client import Request
 from bulkhead.errors import InvalidArgument
 from tests.curl_lines import answers_to_curl_lines
@@ -116,6 +117,13 @@ def test_the_image_tensor_and_our_client_get_them_too(server, expected):
 def test_the_summary_says_that_it_takes_images_and_has_a_curl_line_with_one(server):
     _, colour = answers_to_curl_lines(server.serve, 2)
     assert "takes images" in server.serve.output and "red" in colour.lower()
+
+
+def test_the_list_of_models_and_inspect_say_so_too(server, capsys):
+    assert inspect.main([MODEL, "--json"]) == 0
+    (listed,) = server.client.models.list()
+    for found in (json.loads(capsys.readouterr().out), listed.to_dict()):
+        assert (found["tasks"], found["input_modalities"]) == (["generate", "embed"], ["text", "image"])
 
 
 def test_a_stream_flows_while_a_phones_photo_is_encoded(server):

@@ -98,7 +98,7 @@ def _curl_lines(address: str, models: list[LoadReport]) -> Iterator[str]:
     """One for each kind of request, to the first model that takes it."""
     names: dict[str, str] = {}
     for model in models:
-        task = next(iter(model.info.tasks), "generate")
+        task: Task = next(iter(model.info.tasks), "generate")
         names.setdefault(json.dumps(_FIRST_REQUESTS[task]), model.name)
         if task == "generate" and model.info.max_images:
             names.setdefault(json.dumps(_IMAGE_REQUEST), model.name)
