@@ -12,7 +12,7 @@ from bulkhead_kernels.reference import ReferenceKernels
 from tests.models.editing import edit_config, edit_weights, without
 from tests.models.families import MODELS
 from tests.models.quantized import _fp8
-from tests.models.ranks import Ranks, assert_matches, definition, model_loader, weight_bytes, zeros
+from tests.models.ranks import Ranks, assert_matches, cpu_kernels, definition, model_loader, weight_bytes, zeros
 from tests.models.seeing import SeeingRanks, random_tiles
 
 MODEL = MODELS["qwen3_vl"]
@@ -101,7 +101,15 @@ def test_a_standby_lays_the_tower_out_without_the_files(folder):
     assert standby.lay_out(zeros).tower and weight_bytes(standby) == weight_bytes(first)
 
 
-def test_quantization_at_load_leaves_the_tower_alone(written):
+@pytest.mark.skipif(not cpu_kernels().int16_is_faster, reason="this processor has no AVX2")
+def test_the_default_int16_errs_less_than_float16(written):
+    exact, default = features(written[0]), features(written[0], dtype="auto")
+    halved = features(written[0], 1, ReferenceKernels(torch.float16), dtype="float16")
+    assert 0 < (default - exact).norm() < (halved - exact).norm() / 2
+    assert torch.equal(features(written[0], quantization="int16"), default)
+
+
+def test_int8_at_load_leaves_the_tower_alone(written):
     assert torch.equal(features(written[0], quantization="int8"), features(written[0]))
 
 

@@ -57,7 +57,7 @@ def test_whole_texts_are_packed_and_get_the_same_bits_in_any_batch(classifier):
     assert computed() == sum(map(len, TEXTS)) and len(steps) < len(TEXTS)
     assert steps[0] == "64" and max(map(int, steps[1:])) <= 48
     assert engine.info.kv_bytes == engine.info.kv_tokens == engine.stats().kv_blocks == 0
-    np.testing.assert_allclose(together, [each.logits[0] for each in outputs_of(model, TEXTS)], 2e-4, 2e-4)
+    np.testing.assert_allclose(together, [each.logits[0] for each in outputs_of(model, TEXTS)], atol=2e-3)
     assert together == [engine.classify(text, use_activation=False)[0] for text in TEXTS]
     assert together == engine.classify(TEXTS[::-1], use_activation=False)[::-1]
 

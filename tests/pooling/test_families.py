@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from bulkhead.errors import InvalidArgument, Unsupported
 from tests.kernels.cuda.processes import triton_processes
-from tests.models.ranks import describe, prompts
+from tests.models.ranks import cpu_kernels, describe, prompts
 from tests.pooling.checkpoints import ENCODERS, edit_config, outputs_of, write_classifier, write_model
 from tests.pooling.ranks import PoolingRanks, pooled_by_cuda_kernels
 
@@ -45,6 +45,18 @@ def test_packed_texts_get_the_states_that_transformers_gives_each_alone(tmp_path
     model = write_model(tmp_path, family, "AutoModel" if ranks == 1 else "AutoModelForMaskedLM")
     assert_states_match(tmp_path, model, ranks, second_texts(family))
     assert not describe(tmp_path).notes
+
+
+@pytest.mark.skipif(not cpu_kernels().int16_is_faster, reason="this processor has no AVX2")
+@pytest.mark.parametrize("family", ["bert", "modernbert"])
+def test_the_default_int16_errs_less_than_transformers_in_float16(tmp_path, family):
+    def states(model):
+        return torch.cat([each.last_hidden_state[0] for each in outputs_of(model, TEXTS)])
+
+    model = write_model(tmp_path, family)
+    exact, default = states(model), torch.cat(PoolingRanks(tmp_path, dtype="auto").states(TEXTS))
+    assert not torch.equal(default, torch.cat(PoolingRanks(tmp_path, dtype="float32").states(TEXTS)))
+    assert (default - exact).norm() < (states(model.half()) - exact).norm() / 2
 
 
 @pytest.mark.parametrize("name", CLASSIFIERS)

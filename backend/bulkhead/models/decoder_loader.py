@@ -24,6 +24,7 @@ from bulkhead.models.layers.pooled import OUTSIDE
 from bulkhead.models.layers.vision.tower import TowerWeights
 from bulkhead.models.loader.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from bulkhead.models.loader.quantization import layouts
+from bulkhead.models.loader.quantization.schemes import INT16, Scheme
 from bulkhead.models.loader.weight_loader import WeightLoader, keeps_stored_types
 from bulkhead.models.parallel import Shard
 from bulkhead.models.stages import check_stages, layers_of
@@ -184,19 +185,27 @@ class DecoderLoader:
         self._checkpoint.refuse_surplus(f"{tower.not_its_weights}|{layouts.UNUSED}")
 
     def _load_tower(self, allocate: Allocate, shard: Shard) -> TowerWeights | None:
-        """It is never quantized at load. Few quantizers touch it either, so dummy weights are plain."""
+        """It is never rounded to 8 bits at load. Few quantizers touch it, so dummy weights are plain."""
         model, settings = self.description, self._settings
         if not (model.tower and (spec := model.vision_spec())):
             return None
         is_dummy = settings.load_format == "dummy"
         scheme = None if is_dummy else model.stored_scheme
-        weights = WeightLoader(self._checkpoint, str, self._kernels, allocate, settings, scheme, None)
+        rounding = self._encoder_scheme()
+        weights = WeightLoader(self._checkpoint, str, self._kernels, allocate, settings, scheme, rounding)
         context = LoadContext(weights, shard)
         tower = model.tower.loaded(context, lambda prefix: is_dummy or self._checkpoint.has_prefix(prefix))
         return TowerWeights(tower, spec, context)
 
+    def _encoder_scheme(self) -> Scheme | None:
+        """Arithmetic takes all of an encoder's or a tower's time, and int16 errs less than float16."""
+        is_default = self._settings.dtype == "auto" and self._kernels.int16_is_faster
+        return INT16 if is_default or self.description.load_scheme is INT16 else None
+
     def _context(self, allocate: Allocate) -> LoadContext:
-        schemes = (self.description.stored_scheme, self.description.load_scheme)
+        model = self.description
+        rounding = model.load_scheme or (self._encoder_scheme() if model.is_encoder else None)
+        schemes = (model.stored_scheme, rounding)
         weights = WeightLoader(
             self._checkpoint, self._stored_name, self._kernels, allocate, self._settings, *schemes
         )

@@ -29,6 +29,11 @@ class ArgmaxIndex(ABC):
 
 
 class MatrixKernels(ABC):
+    @property
+    def int16_is_faster(self) -> bool:
+        """Whether `linear` takes matrices of int16, and multiplies many rows faster with them."""
+        return False
+
     @abstractmethod
     def matrix(self, spec: WeightSpec, allocate: Allocate) -> Matrix:
         """Lay out a matrix, without touching its memory."""

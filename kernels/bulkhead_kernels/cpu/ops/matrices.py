@@ -20,6 +20,10 @@ from bulkhead_kernels.operands import (
 
 
 class CpuMatrixOps(CpuOps, MatrixKernels):
+    @property
+    def int16_is_faster(self) -> bool:
+        return self._target.multiplies_pairs
+
     def matrix(self, spec: WeightSpec, allocate: Allocate) -> Matrix:
         return panels.lay_out(spec, self._target.lanes, allocate)
 

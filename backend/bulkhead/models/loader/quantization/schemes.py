@@ -72,8 +72,9 @@ def mixed(schemes: Sequence[Scheme]) -> Scheme:
     return replace(first, others=tuple(others))
 
 
+INT16 = Scheme("int16", "int16", dense_only=True)
 _AT_LOAD = {
-    "int16": Scheme("int16", "int16", dense_only=True),
+    "int16": INT16,
     "int8": Scheme("int8", "int8"),
     "fp8": Scheme("fp8", "fp8", fp8_activations=True),
 }
