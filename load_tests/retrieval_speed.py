@@ -4,6 +4,9 @@
 
 Both sides stay loaded and take turns, since a shared machine drifts. Every round has new texts or a new
 picture, so that no cache helps. Times include tokenizing, and decoding and resizing the picture.
+
+On a processor with bfloat16 arithmetic, transformers is faster with `--peer-dtype bfloat16`. Without it, that
+takes minutes for each picture.
 """
 
 import argparse
@@ -113,7 +116,7 @@ def main() -> int:
     parser.add_argument("--texts", type=int, default=TEXTS)
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument("--peer-dtype", default="auto", help="of transformers' vision model")
+    parser.add_argument("--peer-dtype", default="float32", help="of transformers' vision model")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(TARGETS):
         parser.error(f"there is no case named {unknown.pop()}")
