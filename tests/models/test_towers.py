@@ -12,7 +12,15 @@ from bulkhead_kernels.reference import ReferenceKernels
 from tests.models.editing import edit_config, edit_weights, without
 from tests.models.families import MODELS
 from tests.models.quantized import _fp8
-from tests.models.ranks import Ranks, assert_matches, cpu_kernels, definition, model_loader, weight_bytes, zeros
+from tests.models.ranks import (
+    Ranks,
+    assert_matches,
+    cpu_kernels,
+    definition,
+    model_loader,
+    weight_bytes,
+    zeros,
+)
 from tests.models.seeing import SeeingRanks, random_tiles
 
 MODEL = MODELS["qwen3_vl"]
