@@ -34,7 +34,7 @@ def test_two_thousand_at_once_are_all_answered_with_a_quiet_log(triton):
             sampling = {"max_tokens": 8, "ignore_eos": True}
             with triton.paused():
                 calls = asyncio.gather(*(client.generate(Request(f"No. {i}", sampling)) for i in range(2000)))
-                gauges = ("bulkhead_requests_waiting", "bulkhead_requests_running")
+                gauges = ("vllm:num_requests_waiting", "vllm:num_requests_running")
                 await asyncio.to_thread(wait_until, lambda: sum(map(triton.metric, gauges)) >= 2000)
             return await calls
 

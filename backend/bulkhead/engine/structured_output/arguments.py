@@ -201,7 +201,7 @@ class _Rules:
         merged: Schema = {}
         for part in parts:
             for key, value in part.items() if isinstance(part, dict) else ():
-                old = merged.get(key, value)
+                old: Any = merged.get(key, value)
                 if key == "required":
                     value = list(dict.fromkeys([*old, *value]))
                 elif key == "properties":
