@@ -143,8 +143,9 @@ def main() -> int:
     for question, outcome in zip(QUESTIONS, outcomes, strict=True):
         right, leaked = is_right(question, outcome.calls), any(map(MARKUP.search, outcome.texts))
         ours, leaks = ours + right, leaks + leaked
-        if leaked or not right:
-            print(f"{'markup' if leaked else 'wrong'}: {question.text} {outcome.calls} {outcome.texts}")
+        if leaked or not (right and outcome.answered):
+            fault = "markup" if leaked else "unanswered" if right else "wrong"
+            print(f"{fault}: {question.text} {outcome.calls} {outcome.texts}")
     print(f"right calls of {len(QUESTIONS)}: gateway {ours}, transformers {theirs}")
     called, answered = sum(bool(o.calls) for o in outcomes), sum(o.answered for o in outcomes)
     print(f"second turns answered in words: {answered} of {called}; answers with markup: {leaks}")

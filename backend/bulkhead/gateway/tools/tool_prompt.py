@@ -18,7 +18,8 @@ When one of them helps with the user's request, reply with the call and nothing 
 from the request. If the request has nothing to do with them, do not call any. A call has this form:
 {example}"""
 _RESULT = "The function {name} returned:"
-_AFTER_RESULTS = "Now answer my request in plain words, unless it needs a further call. Do not repeat a call."
+# Any mention of a further call makes a small model repeat its last one.
+_AFTER_RESULTS = "That step is over. If nothing is left to do, tell me the outcome in your own words."
 
 
 def as_plain_messages(messages: list[Body], tools: list[Body] | None, tool_format: ToolFormat) -> list[Body]:
