@@ -13,7 +13,6 @@ from bulkhead.gateway.api_errors import prefix_batch_index
 from bulkhead.gateway.fields import Body, NoOpValues
 from bulkhead.gateway.incoming import Incoming
 from bulkhead.gateway.offload import encode_request, offload
-from bulkhead.prompts import TextPair
 from bulkhead.tasks import POOLING_KEYS, PoolingTask
 
 T = TypeVar("T")
@@ -48,9 +47,8 @@ async def pool(
         nonlocal tokens
         for index, text in waiting:
             # One at a time, since each holds a copy of the query.
-            size = len(text.first) + len(text.second) if isinstance(text, TextPair) else len(text)
             request = await offload(
-                size, encode_request, Request(text, params, model=target.model, task=task)
+                incoming.size, encode_request, Request(text, params, model=target.model, task=task)
             )
             with prefix_batch_index(key, index, len(texts)):
                 answer = await incoming.client.generate(request)
