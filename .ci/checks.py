@@ -187,18 +187,20 @@ def main() -> int:
     if unknown := set(options.parts) - set(every):
         parser.error(f"there is no part named {unknown.pop()}")
 
-    # pip uses one core, so the installs run side by side.
+    # pip and mypy use one core each, so the parts run side by side.
     with ThreadPoolExecutor() as pool:
-        checks = [pool.submit(passes, name, options.scratch) for name in INSTALLS if name in options.parts]
+        checks = {
+            name: pool.submit(passes, name, options.scratch) for name in INSTALLS if name in options.parts
+        }
         try:
-            passed = [check.result() for check in checks]
+            tests = ["bash", "-c", f"{readme_commands()[1]} --durations=15"]
+            status = subprocess.call(tests, cwd=ROOT) if "tests" in options.parts else 0
+            failed = [name for name, check in checks.items() if not check.result()]
         finally:
             INTERRUPTED.set()
-    if not all(passed):
-        return 1
-    if "tests" in options.parts:
-        return subprocess.call(["bash", "-c", f"{readme_commands()[1]} --durations=15"], cwd=ROOT)
-    return 0
+    if failed:
+        print(f"Failed, as told above: {', '.join(failed)}")
+    return status or int(bool(failed))
 
 
 if __name__ == "__main__":

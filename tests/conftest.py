@@ -2,6 +2,9 @@ import os
 
 import pytest
 
+# Set before torch is imported. Its threads would only spin for each other, while other tests hold the cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):

@@ -2,22 +2,12 @@ import functools
 import shutil
 
 import pytest
-import torch
 
 from tests.checkpoints import write_checkpoint
 from tests.models.editing import edit_config
 from tests.models.quantized import write_quantized
 from tests.models.ranks import describe
 from tests.models.variants import VARIANTS
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _one_thread():
-    """At these sizes torch's threads only wait for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="session")

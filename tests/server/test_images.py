@@ -33,9 +33,7 @@ def expected():
     """Each case's prompt and answer."""
     processor = transformers.AutoProcessor.from_pretrained(MODEL)
     model = transformers.AutoModelForImageTextToText.from_pretrained(MODEL, dtype=torch.float32)
-    found, threads = {}, torch.get_num_threads()
-    # Its threads spin for each other when other tests share the cores.
-    torch.set_num_threads(1)
+    found = {}
     for name, (text, images) in CASES.items():
         content = [*[{"type": "image"}] * len(images), {"type": "text", "text": text}]
         prompt = processor.apply_chat_template(
@@ -44,7 +42,6 @@ def expected():
         inputs = processor(images=[images], text=prompt, return_tensors="pt", **SIZE)
         ids = model.generate(**inputs, do_sample=False, max_new_tokens=TOKENS)[0, inputs.input_ids.shape[1] :]
         found[name] = prompt, processor.decode(ids, skip_special_tokens=True)
-    torch.set_num_threads(threads)
     assert "STOP" in found["sign"][1].upper() and found["two"][1] != found["sign"][1]
     return found
 

@@ -1,18 +1,9 @@
 from dataclasses import replace
 
 import pytest
-import torch
 
 from bulkhead_kernels.cpu import CpuKernels
 from bulkhead_kernels.cpu.native.target import describe, host
-
-
-@pytest.fixture(scope="module", autouse=True)
-def _torch_does_not_spin_against_the_pool():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield
-    torch.set_num_threads(threads)
 
 
 @pytest.fixture(scope="module")
