@@ -134,9 +134,11 @@ def test_any_mixture_of_values_is_refused_by_a_key_or_is_well_typed_and_stable()
 
 
 def test_the_reference_lists_every_parameter_and_limit():
-    page = (Path(__file__).parents[1] / "docs" / "sampling.md").read_text()
+    docs = Path(__file__).parents[1] / "docs"
+    page = (docs / "sampling.md").read_text()
     assert set(KEYS) <= set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE))
     table = page.partition("## Limits")[2]
+    images = (docs / "images.md").read_text().partition("## Formats and limits")[2]
     for name, limit in vars(limits).items():
         if name.startswith(("MAX_", "SANDBOX_")):
             forms = (
@@ -145,4 +147,5 @@ def test_the_reference_lists_every_parameter_and_limit():
                 f"{limit / 2**20:g} MiB",
                 f"{limit / 2**30:g} GiB",
             )
-            assert any(re.search(rf" {re.escape(form)} ", table) for form in forms), name
+            stated = images if re.search("IMAGE|TILE", name) else table
+            assert any(re.search(rf" {re.escape(form)}[ ,]", stated) for form in forms), name

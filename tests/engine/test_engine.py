@@ -43,7 +43,7 @@ def test_bad_prompt_is_named_or_stands_in_its_place(engine):
     with pytest.raises(InvalidArgument, match="prompt 1: the prompt is empty"):
         engine.generate(["Hello", ""])
     with pytest.raises(InvalidArgument, match="a string, a list of token ids or a Chat"):
-        engine.generate({"prompt_token_ids": [1, 2]})
+        engine.generate(1.5)
     good, empty, wrong = engine.generate(["Hello", "", None], GREEDY, return_errors=True)
     assert (good.outputs[0].token_ids, type(empty), type(wrong)) == (tokens(engine), *[InvalidArgument] * 2)
     wait_until_idle(engine)

@@ -50,11 +50,11 @@ def test_small_chat_is_answered_while_a_large_request_is_worked_on(
     """The large one is held inside the step until the small one has its answer."""
     real, entered, answered = getattr(owner, step), threading.Event(), threading.Event()
 
-    def held(*arguments):
+    def held(*arguments, **options):
         if not entered.is_set():
             entered.set()
             assert threading.current_thread() is not threading.main_thread() and answered.wait(60)
-        return real(*arguments)
+        return real(*arguments, **options)
 
     async def work(app):
         large = post(app, route, body)

@@ -30,7 +30,8 @@ def test_cuda_check_without_a_gpu_says_so_in_one_line():
 )
 def test_cuda_check_names_every_missing_package_in_one_line(missing, tmp_path):
     for name in {*packages.REQUIRED, "transformers"} - set(missing):
-        (tmp_path / name).symlink_to(Path(find_spec(name).origin).parent)
+        module = packages.MODULES.get(name, name)
+        (tmp_path / module).symlink_to(Path(find_spec(module).origin).parent)
     (tmp_path / missing[0]).mkdir()  # What an uninstall leaves behind is not the package.
     path = os.pathsep.join(map(str, [ROOT / "backend", ROOT / "kernels", tmp_path]))
     command = [sys.executable, "-S", "-m", "bulkhead.gpu_check"]

@@ -27,8 +27,8 @@ def without_the_last(count):
 FLAWS = {
     "qwen3_5": ("gated_delta_rule", without_states),
     "nemotron_h": ("mamba2_scan", without_states),
-    "gemma4": ("attention", without_the_last(4)),  # The window.
-    "gpt_oss": ("attention", without_the_last(1)),  # The sinks.
+    "gemma4": ("attention", without_the_last(5)),  # The window.
+    "gpt_oss": ("attention", without_the_last(2)),  # The sinks.
     "deepseek_v32": ("latent_attention", without_the_last(1)),  # The indexer's selection.
 }
 

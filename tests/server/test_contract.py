@@ -32,22 +32,17 @@ def greedy(shared_triton):
 def test_configuration_completes_itself(triton, model):
     config = json.loads(triton.http("GET", f"/v2/models/{model}/config")[1])
     assert config["model_transaction_policy"]["decoupled"] and config["max_batch_size"] == 0
+    ours = ["token_ids", "prompt_logprobs", "first_prompt_token", "input_token_ids", "num_cached_tokens"]
+    ours += ["stop_reason", "starts_in_reasoning"]
     assert {entry["name"] for entry in config["input"]} == {
         *("text_input", "stream", "sampling_parameters", "exclude_input_in_output", "embedding_request"),
-        *(
-            "describe",
-            "image",
-            "prompt_token_ids",
-            "messages",
-            "return_token_ids",
-            "return_prompt_logprobs",
-            "return_first_prompt_token",
-            *ALL,
-        ),
+        *("image", *ALL),
+        *("describe", "tokenize", "prompt_token_ids", "messages", "score_request", "classification_request"),
+        *(f"return_{name}" for name in ours),
     }
     assert all(entry["optional"] for entry in config["input"])
     outputs = {entry["name"] for entry in config["output"]}
-    assert outputs == {"text_output", "token_ids", "prompt_logprobs", "first_prompt_token", *RETURNS}
+    assert outputs == {"text_output", *ours, *RETURNS}
 
 
 def test_repository_written_for_vllm_serves_the_same_text(triton, greedy):

@@ -4,14 +4,15 @@ from importlib.util import find_spec
 
 # A source tree that is not installed has no metadata to read these from.
 REQUIRED = (
-    "huggingface_hub", "jinja2", "llguidance", "llvmlite", "msgspec", "numpy", "packaging", "psutil",
-    "safetensors", "tokenizers", "torch", "tqdm", "triton",
+    "huggingface_hub", "jinja2", "llguidance", "llvmlite", "msgspec", "numpy", "packaging", "pillow",
+    "psutil", "safetensors", "tokenizers", "torch", "tqdm", "triton",
 )  # fmt: skip
+MODULES = {"pillow": "PIL"}
 
 
 def installed(name: str) -> bool:
     # Any folder of that name on the path is a namespace package, which has no origin.
-    spec = find_spec(name)
+    spec = find_spec(MODULES.get(name, name))
     return spec is not None and spec.origin is not None
 
 

@@ -60,7 +60,7 @@ def test_outputs_are_plain_dataclasses_of_lists_however_they_are_first_read(engi
     assert [next(iter(position)) for position in sample.logprobs] == sample.token_ids
     assert {type(entry) for position in sample.logprobs for entry in position.values()} == {Logprob}
     assert json.dumps(dataclasses.asdict(second)) == json.dumps(dataclasses.asdict(output))
-    assert list(dataclasses.asdict(sample))[-2:] == ["cumulative_logprob", "logprobs"]
+    assert list(dataclasses.asdict(sample))[-3:] == ["cumulative_logprob", "logprobs", "stop_reason"]
 
 
 def test_outputs_join_whether_or_not_their_logprobs_have_been_read(engine):
