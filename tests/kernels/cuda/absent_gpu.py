@@ -10,6 +10,7 @@ from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import triton
@@ -70,6 +71,11 @@ def kernels_for(capability, dtype=torch.bfloat16):
     return CudaKernels(torch.device("cpu"), dtype, CHIPS[capability])
 
 
+def _without_cublas():
+    """Nothing reads its products, and a processor with no bfloat16 takes seconds for each."""
+    return mock.patch.multiple(torch, mm=lambda *_, out: out, addmm=lambda *_, out: out)
+
+
 def describe(compiled, code):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(compiled.asm["cubin"])
@@ -93,7 +99,7 @@ def compile_variants(capability, work, dtype=torch.bfloat16):
     def note(*, fn, key, **_):
         found.append(fn.jit_function.device_caches[capability][0][key])
 
-    with triton.knobs.runtime.scope():
+    with triton.knobs.runtime.scope(), _without_cublas():
         triton.knobs.runtime.jit_post_compile_hook = note
         work(kernels_for(capability, dtype))
     asynchronous = [compiled for compiled in found if "wgmma" in compiled.asm["ptx"]]
@@ -113,6 +119,6 @@ def variant_keys():
         keys.add((fn.name, key))
         return True
 
-    with triton.knobs.runtime.scope():
+    with triton.knobs.runtime.scope(), _without_cublas():
         triton.knobs.runtime.jit_cache_hook = note
         yield keys
