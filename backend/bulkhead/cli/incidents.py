@@ -88,7 +88,7 @@ def _in_full(path: Path) -> str:
     if (work := incident.work) and work.kind == "step":
         facts.append(("Lost step", f"{work.number} (sequences: {work.sequences}, tokens: {work.tokens})"))
     facts += [
-        ("Action", incident.action),
+        ("Action", incident.action_text),
         ("Outcome", f"{incident.outcome} after {incident.duration_s:.2f} s"),
         ("File", str(path)),
     ]

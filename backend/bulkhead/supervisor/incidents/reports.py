@@ -54,7 +54,7 @@ class Incident(Struct, kw_only=True):
     model: str
     epoch: int
     role: str
-    """`active` or `standby`; or `engine` for its own loop."""
+    """`active` or `standby`; `engine` for its own loop; `stub` or `server` for what `serve` heals."""
     cause: str
     culprit: int | str
     """A rank, or `undetermined`."""
@@ -68,21 +68,31 @@ class Incident(Struct, kw_only=True):
     """The one that the other ranks wait in."""
     ranks: list[RankReport]
     action: str = ""
-    """`swap`, `replay`, `unload`, `replace standby` or `report`."""
+    """`swap`, `replay`, `shrink`, `unload`, `replace standby`, `report`, `reload` or `restart`."""
     outcome: str = ""
     duration_s: float = 0.0
     """From noticing the fault to the outcome."""
     stack: str | UnsetType = UNSET
     """The stack of the engine's loop, if that is what is stuck."""
+    tensor_parallel_size: int | UnsetType = UNSET
+    """The size with which the model goes on after a `shrink`."""
 
     @property
     def gpus_trusted(self) -> bool:
         return all(rank.gpu in (UNSET, "working") for rank in self.ranks)
 
+    @property
+    def action_text(self) -> str:
+        if self.tensor_parallel_size is UNSET:
+            return self.action
+        return f"{self.action} to tensor_parallel_size {self.tensor_parallel_size}"
+
     def summary(self) -> str:
         """What went wrong, in one line."""
         if self.role == "engine":
             return f"the engine's loop {self.detail}"
+        if self.role in ("stub", "server"):
+            return f"the {self.role} {self.detail}"
         who = f"rank {self.culprit}" if isinstance(self.culprit, int) else "an undetermined rank"
         text = f"standby {who} {self.detail}" if self.role == "standby" else f"{who} {self.detail}"
         if self.work is None or self.work.kind == "probe":

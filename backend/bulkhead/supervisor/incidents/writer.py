@@ -35,7 +35,7 @@ class IncidentWriter:
             "%s: %s; %s: %s after %.2f s; %s",
             incident.model,
             incident.summary(),
-            incident.action,
+            incident.action_text,
             incident.outcome,
             incident.duration_s,
             where,
