@@ -10,6 +10,7 @@ from bulkhead.prompts import Chat, TextPair
 
 if TYPE_CHECKING:
     from bulkhead.engine.engine import Engine
+    from bulkhead.resume import ResumeRecord
     from bulkhead.sampling_params import SamplingParams
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Engine",
     "Logprob",
     "RequestOutput",
+    "ResumeRecord",
     "SampleOutput",
     "SamplingParams",
     "TextPair",
@@ -32,4 +34,6 @@ def __getattr__(name: str) -> Any:
     # With no library imported up to here, a command can name all that are missing.
     if name == "SamplingParams":
         return import_module("bulkhead.sampling_params").SamplingParams
+    if name == "ResumeRecord":
+        return import_module("bulkhead.resume").ResumeRecord
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -29,6 +29,7 @@ MAX_REQUEST_TILE_BYTES = 256 << 20
 """Of a request's files, and of its pixels once they are resized for the model."""
 MAX_JSON_WITH_IMAGES_BYTES = 64 << 20
 MAX_REPEATED_QUERY_CHARS = 16 << 20
+MAX_RESUME_BYTES = 16 << 20
 MAX_N = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024

@@ -53,6 +53,8 @@ class RequestOutput:
     """Of the prompt's tokens, those that came from the prefix cache."""
     starts_in_reasoning: bool = field(default=False, kw_only=True)
     """The prompt has opened a block of reasoning, so each text starts inside it."""
+    resume_token: str | None = field(default=None, kw_only=True)
+    """In the first output of a resumable stream. `ResumeRecord` keeps it."""
     if TYPE_CHECKING:
         flat_prompt_logprobs: FlatLogprobs | None = field(init=False)
         held_prompt_logprobs: object = field(init=False)
