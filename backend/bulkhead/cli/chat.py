@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> None:
     )
     parser.add_argument("--temperature", default="0.7", metavar="T", help="0 is greedy; default: %(default)s")
     parser.add_argument("--lora-name", metavar="NAME", help="an adapter of the model")
-    add_address(parser, "grpc")
+    add_address(parser)
     options = parser.parse(arguments)
     sampling = {key: value for key in _SAMPLING if (value := getattr(options, key)) is not None}
     SamplingParams.from_mapping(sampling)

@@ -9,8 +9,7 @@ from bulkhead.cli.terminal import show, table
 
 def main(arguments: list[str]) -> int:
     parser = Parser("doctor", epilog="Give it the host and the ports that you will give to serve.")
-    add_address(parser, *PORTS)
-    parser.add_argument("--openai-port", metavar="PORT", help="default: none")
+    add_address(parser)
     options = parser.parse(arguments)
     names = [*PORTS, "openai"] if options.openai_port else list(PORTS)
     ports = checks.check_ports(host(options), {name: port(options, name) for name in names})

@@ -26,7 +26,7 @@ _HALTED = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD, psutil.STATUS_STOPPED)
 def main(arguments: list[str]) -> None:
     parser = Parser("probe", epilog="Run it in the server's container, or on its host as the same user.")
     parser.add_argument("models", metavar="NAME", nargs="*", help="default: each one that was ever loaded")
-    add_address(parser, "metrics")
+    add_address(parser)
     options = parser.parse(arguments)
     page = _fetch(address(options, "metrics"))
     # Counters outlast an unload, and gauges do not.

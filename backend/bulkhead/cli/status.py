@@ -28,7 +28,7 @@ class Reading(NamedTuple):
 def main(arguments: list[str]) -> None:
     parser = Parser("status")
     parser.add_argument("--watch", action="store_true", help="show it anew every second, until Ctrl-C")
-    add_address(parser, "metrics")
+    add_address(parser)
     options = parser.parse(arguments)
     where = address(options, "metrics")
     if not options.watch:
