@@ -12,10 +12,11 @@ from pathlib import PurePath
 
 import psutil
 
-from bulkhead.cli.addresses import add_address, address, port
+from bulkhead.cli.addresses import add_address, metrics_addresses, port
 from bulkhead.cli.arguments import Parser
 from bulkhead.cli.terminal import one_line, show
-from bulkhead.errors import Unavailable
+from bulkhead.errors import InvalidArgument, Unavailable
+from bulkhead.launch.healing_mark import HealingMark
 
 _TIMEOUT_S = 10.0
 _STALE_S = 30.0
@@ -26,16 +27,30 @@ _HALTED = (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD, psutil.STATUS_STOPPED)
 def main(arguments: list[str]) -> None:
     parser = Parser("probe", epilog="Run it in the server's container, or on its host as the same user.")
     parser.add_argument("models", metavar="NAME", nargs="*", help="default: each one that was ever loaded")
+    parser.add_argument("--name", action="append", default=[], help="the same as NAME")
+    parser.add_argument(
+        "--allow-healing", action="store_true", help="pass while serve reloads a model or restarts the server"
+    )
     add_address(parser)
     options = parser.parse(arguments)
-    page = _fetch(address(options, "metrics"))
+    where, *others = metrics_addresses(options).values()
+    if others:
+        raise InvalidArgument("a probe runs beside one server; give one --server")
+    metrics_port = port(options, "metrics")
+    try:
+        _check(_fetch(where), options.models + options.name, metrics_port)
+    except Unavailable:
+        if not (options.allow_healing and HealingMark(metrics_port).is_set()):
+            raise
+        show("bulkhead serve is healing")
+
+
+def _check(page: str, named: list[str], metrics_port: int) -> None:
     # Counters outlast an unload, and gauges do not.
-    models = options.models or sorted(
-        {labels["model"] for labels, _ in _series(page, "bulkhead_steps_total")}
-    )
+    models = named or sorted({labels["model"] for labels, _ in _series(page, "bulkhead_steps_total")})
     if not models:
         raise Unavailable("the server has loaded no Bulkhead model")
-    stubs = working_stubs(port(options, "metrics"))
+    stubs = working_stubs(metrics_port)
     for model in models:
         states = [
             labels["state"]
@@ -46,15 +61,13 @@ def main(arguments: list[str]) -> None:
             raise Unavailable(f"model {model} is not loaded; if it was, bulkhead incidents tells why")
         # Each version and each instance of a model has a state and a stub.
         if sum(serves(stub, model) for stub in stubs) < len(states):
-            raise Unavailable(f"the stub of model {model} has died or is stopped; restart the server")
+            raise Unavailable(f"the stub of model {model} has died or is stopped")
         if unhealthy := next((state for state in states if state not in _ALIVE), None):
             raise Unavailable(f"model {model} is in the state {unhealthy}; bulkhead incidents may tell why")
         for labels, value in _series(page, "bulkhead_heartbeat_timestamp_seconds"):
             # A new series reads 0 for an instant.
             if labels["model"] == model and float(value) and time.time() - float(value) > _STALE_S:
-                raise Unavailable(
-                    f"the stub of model {model} has been stuck for over {_STALE_S:g} s; restart the server"
-                )
+                raise Unavailable(f"the stub of model {model} has been stuck for over {_STALE_S:g} s")
         show(one_line(f"{model} is {states[0]}"))
 
 
