@@ -1,8 +1,9 @@
-"""Bulkhead under Triton, over gRPC."""
+"""Bulkhead under Triton, over gRPC. Replicas take requests in turn, and none is resumed or sent again."""
 
+import itertools
 import struct
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from time import perf_counter
 
 import grpc
@@ -15,13 +16,19 @@ from bulkhead.errors import Unavailable
 
 
 class GrpcTarget:
-    def __init__(self, address: str, model: str = "llm") -> None:
-        self._address, self._model = address, model
+    def __init__(self, addresses: str | Sequence[str], model: str = "llm") -> None:
+        self._addresses = [addresses] if isinstance(addresses, str) else addresses
+        self._model = model
 
     @asynccontextmanager
     async def connect(self) -> AsyncIterator[None]:
-        async with grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS) as channel:
-            self._infer = channel.unary_stream("/inference.GRPCInferenceService/ModelStreamInfer")
+        async with AsyncExitStack() as channels:
+            methods = {}
+            for address in self._addresses:
+                channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+                await channels.enter_async_context(channel)
+                methods[address] = channel.unary_stream("/inference.GRPCInferenceService/ModelStreamInfer")
+            self._turns = itertools.cycle(methods.items())
             yield
 
     def encode(self, request: BenchRequest) -> bytes:
@@ -29,12 +36,13 @@ class GrpcTarget:
         return bytes(Request(request.prompt, sampling).message(self._model).SerializeToString())
 
     async def send(self, encoded: bytes, responses: RawResponses) -> None:
-        call = self._infer(encoded)
+        address, infer = next(self._turns)
+        call = infer(encoded)
         try:
             async for message in call:
                 responses.append((perf_counter(), message))
         except grpc.RpcError as error:
-            raise transport_error(error, self._address) from None
+            raise transport_error(error, address) from None
         finally:
             call.cancel()
 

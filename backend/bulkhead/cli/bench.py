@@ -18,7 +18,7 @@ from bulkhead.bench import table
 from bulkhead.bench.load_generator import LoadGenerator
 from bulkhead.bench.result import LoadResult
 from bulkhead.bench.target import BenchRequest, Target, random_requests
-from bulkhead.cli.addresses import GRPC_ADDRESS, MODEL_NAME
+from bulkhead.cli.addresses import MODEL_NAME, add_address, address, servers
 from bulkhead.cli.arguments import Parser
 from bulkhead.cli.terminal import printable, say
 from bulkhead.errors import InvalidArgument
@@ -60,7 +60,8 @@ async def _sweep(target: Target, options: argparse.Namespace) -> list[LoadResult
         return random_requests(rng, count, options.prompt_tokens, answer_tokens, options.vocab_size)
 
     async with target.connect():
-        await driver.warm_up(requests(1, min(options.answer_tokens, 4))[0])
+        for request in requests(len(options.servers) or 1, min(options.answer_tokens, 4)):
+            await driver.warm_up(request)
         print(table.HEADER, flush=True)
         for load, count in options.loads:
             if options.rate:
@@ -75,6 +76,14 @@ async def _sweep(target: Target, options: argparse.Namespace) -> list[LoadResult
 
 
 def _target(options: argparse.Namespace) -> Target:
+    if options.address and options.servers:
+        raise InvalidArgument("give either ADDRESS or --server")
+    replicas = [options.address] if options.address else servers(options)
+    if not options.address and options.protocol in ("openai", "llama"):
+        if options.openai_port is None:
+            raise InvalidArgument(f"--protocol {options.protocol} needs a URL, or --openai-port")
+        replicas = [address(options, "openai")]
+    options.address = ", ".join(replicas)
     is_url = options.address.startswith(("http://", "https://"))
     options.protocol = options.protocol or ("openai" if is_url else "grpc")
     if options.protocol == "grpc":
@@ -82,7 +91,7 @@ def _target(options: argparse.Namespace) -> Target:
             raise values.wrong("a gRPC address", "HOST:PORT", options.address)
         from bulkhead.bench.grpc_target import GrpcTarget
 
-        return GrpcTarget(options.address, options.model)
+        return GrpcTarget(replicas, options.model)
 
     from bulkhead.bench.http_targets import LlamaTarget, OpenAiTarget
 
@@ -111,12 +120,12 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     def listed(read: values.Reader) -> values.Reader:
         return lambda _, text: [read("each entry", entry) for entry in text.split(",")]
 
-    line = "HOST:PORT of Triton's gRPC service, or the URL of another server (default: %(default)s)"
-    parser.add_argument("address", metavar="ADDRESS", nargs="?", default=GRPC_ADDRESS, help=line)
+    line = "HOST:PORT of Triton's gRPC service, or the URL of another server (default: by the flags)"
+    parser.add_argument("address", metavar="ADDRESS", nargs="?", help=line)
     line = "llama is llama-server's own (default: openai for a URL, else grpc)"
     parser.add_argument("--protocol", choices=("grpc", "openai", "llama"), help=line)
     parser.add_argument(
-        "--model", default=MODEL_NAME, help="the model's name on the server (default: %(default)s)"
+        "--model", "--name", default=MODEL_NAME, help="the model's name on the server (default: %(default)s)"
     )
     parser.add_argument("--key-variable", metavar="NAME", help="the environment variable with the API key")
     count, loads = values.integer(1, 1_000_000), parser.add_mutually_exclusive_group()
@@ -133,6 +142,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every figure there")
     line = f"draw latency against throughput ({', '.join(_PLOTS)})"
     parser.add_argument("--plot", type=Path, metavar="FILE", help=line)
+    add_address(parser)
     options = parser.parse(arguments)
 
     if options.seed is None:
