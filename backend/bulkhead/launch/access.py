@@ -4,6 +4,7 @@ import ipaddress
 import os
 import re
 import secrets
+from collections.abc import Sequence
 
 from bulkhead.errors import InvalidArgument
 
@@ -26,3 +27,15 @@ def restriction_flags() -> list[str]:
         raise InvalidArgument(f"{KEY_VARIABLE} may hold only letters, digits and the signs _ . ~ + / -")
     rule = f"{RESTRICTED}:{KEY_HEADER}={key}"
     return [f"--http-restricted-api={rule}", f"--grpc-restricted-protocol={rule}"]
+
+
+def admin_headers() -> dict[str, str]:
+    """What a client of the control API sends."""
+    key = os.environ.get(KEY_VARIABLE)
+    return {KEY_HEADER: key} if key else {}
+
+
+def headers_for(flags: Sequence[str]) -> dict[str, str]:
+    """The headers that open every gRPC call of a tritonserver with these flags."""
+    rules = re.findall(r"--grpc-restricted-protocol[=\n][^:\n]*:([^=\n]+)=(.*)", "\n".join(flags))
+    return dict(rules)

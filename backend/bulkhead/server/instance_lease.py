@@ -43,17 +43,23 @@ class InstanceLease:
         self._started_ns = time.monotonic_ns()
         self._announcement = _bind(f"{self._name}-{self._started_ns}")
 
-    def _later(self) -> list[tuple[str, str]]:
-        """The version and instance of each stub with this name that began after this one."""
+    def _stubs(self) -> list[tuple[str, str, int]]:
+        """The version, instance and start of each live stub with this name."""
         with contextlib.suppress(OSError):
             sockets = Path("/proc/net/unix").read_text("latin-1")
             found = re.findall(rf"@{self._model}-(\w+)-(\w+)-(\d+)", sockets)
-            return [
-                (version, instance)
-                for version, instance, started_ns in found
-                if int(started_ns) > self._started_ns
-            ]
+            return [(version, instance, int(started_ns)) for version, instance, started_ns in found]
         return []
+
+    def _later(self) -> list[tuple[str, str]]:
+        return [(version, instance) for version, instance, began in self._stubs() if began > self._started_ns]
+
+    def count_older(self) -> int:
+        """How many copies that this one has replaced are still draining."""
+        return sum(
+            (version, instance) == (self._version, self._instance) and began < self._started_ns
+            for version, instance, began in self._stubs()
+        )
 
     def is_superseded(self) -> bool:
         return (self._version, self._instance) in self._later()
