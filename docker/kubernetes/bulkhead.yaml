@@ -1,4 +1,5 @@
-# kubectl apply -f docker/kubernetes/bulkhead.yaml
+# The replicas. gateway.yaml puts the OpenAI-style API in front of them.
+# kubectl apply -f docker/kubernetes
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -8,6 +9,8 @@ spec:
   strategy:
     # A surge would wait for ever in a cluster with no GPU to spare.
     rollingUpdate: { maxSurge: 0, maxUnavailable: 1 }
+  # Clients find a new replica through DNS. Only then may the next one stop and hand its streams over.
+  minReadySeconds: 60
   progressDeadlineSeconds: 2400
   selector:
     matchLabels: { app.kubernetes.io/name: bulkhead }
@@ -18,7 +21,7 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "8002"
     spec:
-      # The preStop wait, the exit timeout, and time for the server to end.
+      # Resumable streams leave at once. The others need the preStop wait, the exit timeout, and the server's end.
       terminationGracePeriodSeconds: 50
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -66,10 +69,10 @@ spec:
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 2
-          # No HTTP route shows that the stub has died.
+          # For what serve does not heal, such as a model that has used up max_restarts and unloaded.
           livenessProbe:
             exec:
-              command: [bulkhead, probe, llm]
+              command: [bulkhead, probe, llm, --allow-healing]
             periodSeconds: 10
             timeoutSeconds: 15
             failureThreshold: 3
@@ -91,6 +94,18 @@ spec:
         - name: shm
           emptyDir: { medium: Memory, sizeLimit: 1Gi }
 ---
+# Its name has the address of each ready replica, for the gateways and bulkhead.client.
+apiVersion: v1
+kind: Service
+metadata:
+  name: bulkhead-replicas
+spec:
+  clusterIP: None
+  selector: { app.kubernetes.io/name: bulkhead }
+  ports:
+    - { name: grpc, port: 8001, targetPort: grpc }
+---
+# One address, for Triton's own clients. They do not resume.
 apiVersion: v1
 kind: Service
 metadata:

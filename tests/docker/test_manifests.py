@@ -10,10 +10,19 @@ import pytest
 import yaml
 
 from bulkhead.cli import serve
+from tests.released.facts import flag_facts
 
 DOCKER = Path(__file__).parents[2] / "docker"
-POD = next(yaml.safe_load_all((DOCKER / "kubernetes/bulkhead.yaml").read_text()))["spec"]["template"]["spec"]
-(CONTAINER,) = POD["containers"]
+SPECS = {
+    (each["kind"], each["metadata"]["name"]): each["spec"]
+    for path in DOCKER.glob("kubernetes/*.yaml")
+    for each in yaml.safe_load_all(path.read_text())
+}
+POD, GATEWAY_POD = (
+    SPECS["Deployment", name]["template"]["spec"] for name in ("bulkhead", "bulkhead-gateway")
+)
+(CONTAINER,), (GATEWAY,) = POD["containers"], GATEWAY_POD["containers"]
+GATEWAY_FLAGS = dict(flag.split("=") for flag in GATEWAY["args"])
 SERVICES = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"]
 ENDING_S = 10
 """What `serve` may take after the exit timeout."""
@@ -56,15 +65,43 @@ def test_pod_probes_the_model_that_it_serves():
     assert ports == {name: getattr(options, f"{name}_port") for name in ("http", "grpc", "metrics")}
     for probe in ("startupProbe", "readinessProbe"):
         assert CONTAINER[probe]["httpGet"] == {"path": f"/v2/models/{options.name}/ready", "port": "http"}
-    assert CONTAINER["livenessProbe"]["exec"]["command"] == ["bulkhead", "probe", options.name]
+    assert CONTAINER["livenessProbe"]["exec"]["command"] == [
+        "bulkhead",
+        "probe",
+        options.name,
+        "--allow-healing",
+    ]
+
+
+def test_gateways_reach_each_replica_through_a_headless_service():
+    assert {f"{GATEWAY['command'][1]} {flag} VALUE" for flag in GATEWAY_FLAGS} <= set(flag_facts("gateway"))
+    name, port = GATEWAY_FLAGS["--server"].split(":")
+    service = SPECS["Service", name]
+    # Such a service maps no port, so the gateway must name the container's own.
+    assert service["clusterIP"] == "None" and int(port) == served("gpu", CONTAINER["args"]).grpc_port
+    assert service["selector"] == SPECS["Deployment", "bulkhead"]["template"]["metadata"]["labels"]
+    assert [each["containerPort"] for each in GATEWAY["ports"]] == [int(GATEWAY_FLAGS["--port"])]
+
+
+@pytest.mark.parametrize("name", ["bulkhead", "bulkhead-gateway"])
+def test_a_rollout_or_an_eviction_leaves_a_pod_serving(name):
+    deployment, budget = SPECS["Deployment", name], SPECS["PodDisruptionBudget", name]
+    labels = deployment["template"]["metadata"]["labels"]
+    assert labels == budget["selector"]["matchLabels"] == SPECS["Service", name]["selector"]
+    for limits in (budget, deployment["strategy"]["rollingUpdate"]):
+        assert limits["maxUnavailable"] < deployment["replicas"]
 
 
 def test_grace_periods_outlast_the_exit_timeout():
     def exit_timeout_s(arguments):
         return serve._read_flags(served("gpu", arguments).flags)[1]
 
-    waited_s = int(CONTAINER["lifecycle"]["preStop"]["exec"]["command"][1])
-    assert POD["terminationGracePeriodSeconds"] >= waited_s + exit_timeout_s(CONTAINER["args"]) + ENDING_S
+    for pod, timeout_s in [
+        (POD, exit_timeout_s(CONTAINER["args"])),
+        (GATEWAY_POD, int(GATEWAY_FLAGS["--exit-timeout-s"])),
+    ]:
+        waited_s = int(pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][1])
+        assert pod["terminationGracePeriodSeconds"] >= waited_s + timeout_s + ENDING_S
     service = SERVICES["bulkhead"]
     assert (
         int(service["stop_grace_period"].removesuffix("s")) >= exit_timeout_s(service["command"]) + ENDING_S
