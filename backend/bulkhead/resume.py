@@ -32,7 +32,7 @@ class ResumeRecord(msgspec.Struct, forbid_unknown_fields=True):
     """Give it every output of a stream, also those that come after a resume."""
 
     token: str = ""
-    """Empty until the first output. A request that is cut before that is simply sent again."""
+    """Empty until the first output. To resume from an empty record begins a resumable stream."""
     samples: list[DeliveredSample] = []
 
     def add(self, output: RequestOutput) -> None:
@@ -53,8 +53,14 @@ class ResumeRecord(msgspec.Struct, forbid_unknown_fields=True):
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
+        text = text.encode(errors="replace") if isinstance(text, str) else text
         if len(text) > limits.MAX_RESUME_BYTES:
             raise InvalidArgument(f"resume is over the limit of {limits.MAX_RESUME_BYTES:,} bytes")
+        # The parser holds the GIL throughout, and its time grows with these.
+        if text.count(b"{") > limits.MAX_N + 1:
+            raise InvalidArgument(f"resume is over the limit of {limits.MAX_N} samples")
+        if text.count(b",") > limits.MAX_RESUME_TOKENS + 3 * limits.MAX_N:
+            raise InvalidArgument(f"resume is over the limit of {limits.MAX_RESUME_TOKENS:,} tokens")
         try:
             return msgspec.json.decode(text, type=cls)
         except (msgspec.DecodeError, UnicodeError) as error:

@@ -36,13 +36,13 @@ def test_configuration_completes_itself(triton, model):
     ours += ["stop_reason", "starts_in_reasoning"]
     assert {entry["name"] for entry in config["input"]} == {
         *("text_input", "stream", "sampling_parameters", "exclude_input_in_output", "embedding_request"),
-        *("image", *ALL),
+        *("image", "resumable", "resume", "hand_over", *ALL),
         *("describe", "tokenize", "prompt_token_ids", "messages", "score_request", "classification_request"),
         *(f"return_{name}" for name in ours),
     }
     assert all(entry["optional"] for entry in config["input"])
     outputs = {entry["name"] for entry in config["output"]}
-    assert outputs == {"text_output", *ours, *RETURNS}
+    assert outputs == {"text_output", "resume_token", *ours, *RETURNS}
 
 
 def test_repository_written_for_vllm_serves_the_same_text(triton, greedy):

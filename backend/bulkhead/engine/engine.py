@@ -12,6 +12,8 @@ import msgspec
 from bulkhead import values
 from bulkhead.engine.core.stats import ModelInfo, RequestRecord, Stats
 from bulkhead.engine.engine_thread import EngineThread
+from bulkhead.engine.inputs.resume_token import cannot_resume_here
+from bulkhead.engine.inputs.resumption import HandedOver, Resumption
 from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.engine.outputs.collector import OutputCollector, collect
 from bulkhead.engine.outputs.pooling import read_params
@@ -21,6 +23,7 @@ from bulkhead.files import locate, path_text
 from bulkhead.libraries import explaining_failure, find_mismatches
 from bulkhead.outputs import RequestOutput
 from bulkhead.prompts import Prompt, TextPair, as_prompts
+from bulkhead.resume import ResumeRecord
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.settings import Settings, parse_settings
 from bulkhead.tasks import (
@@ -88,6 +91,11 @@ class Engine:
         """What a text to embed, score or classify is cut to. None if one that is too long is refused."""
         return self._model.preprocessor.pooled_length()
 
+    @property
+    def fingerprint(self) -> str:
+        """Equal for the engines that can resume each other's streams."""
+        return str(self._model.fingerprint)
+
     def __enter__(self) -> Self:
         return self
 
@@ -109,6 +117,13 @@ class Engine:
             thread.call(thread.end_all, Unavailable("the model shut down before the request had finished"))
             thread.admission.wait_until_empty(5)
 
+    def hand_over(self) -> None:
+        """End the open resumable streams with `Unavailable`, after all their tokens so far."""
+        for request in self._thread.admission.open_requests():
+            if request.resumption and request.resumption.hands_over:
+                error = HandedOver("the server is shutting down; resume the stream on another replica")
+                self._thread.call(self._thread.engine_loop.end_request, request, error)
+
     def submit(
         self,
         prompt: Prompt,
@@ -117,16 +132,40 @@ class Engine:
         *,
         request_id: str | None = None,
         stream: bool = True,
+        resume: ResumeRecord | None = None,
+        hand_over: bool = True,
     ) -> str:
         """Start a request without waiting, and give its id. A quick refusal is raised.
 
         Otherwise `listener` gets outputs on the engine's thread, which it must not hold up, and exactly
         one last item: a finished output or an error.
+
+        With `resume` the stream goes on after that record, or if it is empty, begins as a resumable one.
+        `Engine.hand_over` ends such a stream, unless `hand_over` is false.
         """
         if not isinstance(params, SamplingParams | None):
             raise values.wrong("params", "a SamplingParams", params)
         self._require("generate")
-        return self._enqueue(self._new_request(prompt, params or _DEFAULTS, listener, request_id, stream))
+        request = self._new_request(prompt, params or _DEFAULTS, listener, request_id, stream)
+        if resume is not None:
+            request.resumption = self._read_resumption(resume, request)
+            request.resumption.hands_over = hand_over
+            request.queued_tokens += request.num_delivered
+        return self._enqueue(request)
+
+    def _read_resumption(self, record: ResumeRecord, request: RequestState) -> Resumption:
+        if not isinstance(record, ResumeRecord):
+            raise values.wrong("resume", "a ResumeRecord", record)
+        if not request.stream:
+            raise InvalidArgument("resume is for streams; set stream, or send the request anew without it")
+        model, params = self._model, request.params
+        if not (record.token or record.samples):
+            seed = None if self.settings.seed is None else (self.settings.seed, request.number)
+            return Resumption.begin(model.fingerprint, seed, model.preprocessor.kept_tokens(params))
+        resumption = Resumption.read(record, params.n, model.fingerprint, self.info.max_model_len)
+        if params.lora_name and params.lora_name not in self.list_loras():
+            raise cannot_resume_here(f"this model has no adapter {values.show(params.lora_name)}")
+        return resumption
 
     def submit_embedding(
         self,
@@ -291,11 +330,16 @@ class Engine:
         return collect(len(prompts), start, self.abort, self.settings.max_queued_requests, progress, False)
 
     async def stream(
-        self, prompt: Prompt, params: SamplingParams | None = None, *, request_id: str | None = None
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        request_id: str | None = None,
+        resume: ResumeRecord | None = None,
     ) -> AsyncIterator[RequestOutput]:
         """Outputs as they come, merged if the reader is slow. Closing the iterator aborts the request."""
         collector = OutputCollector(self.abort)
-        request_id = self.submit(prompt, params, collector.put, request_id=request_id)
+        request_id = self.submit(prompt, params, collector.put, request_id=request_id, resume=resume)
         try:
             while True:
                 output = await collector.get()

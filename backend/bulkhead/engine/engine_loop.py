@@ -17,7 +17,8 @@ from bulkhead.engine.executors import Executors
 from bulkhead.engine.inputs.admission import AdmissionControl
 from bulkhead.engine.inputs.images.decoder import ImageDecoder
 from bulkhead.engine.inputs.processor import InputProcessor
-from bulkhead.engine.inputs.sequences import first_sequence
+from bulkhead.engine.inputs.resumption import HandedOver
+from bulkhead.engine.inputs.sequences import first_sequence, resumed_sequences, stream_fingerprint
 from bulkhead.engine.loading import LoadedModel
 from bulkhead.engine.lora.cache import AdapterSource
 from bulkhead.engine.lora.peft_files import AdapterFile
@@ -76,6 +77,7 @@ class EngineLoop:
         self._outputs = OutputProcessor(
             self.scheduler,
             model.preprocessor.pooling,
+            model.preprocessor.sampled_vocab_size,
             self._executors,
             self.stats,
             limit_memory,
@@ -110,28 +112,46 @@ class EngineLoop:
             if request.tokenization:
                 outcome = await self._inputs.tokenize_only(request, request.tokenization)
             else:
-                await self._admit(request, weights)
+                outcome = await self._admit(request, weights)
         except BulkheadError as error:
             # The traceback would keep the prompt alive for as long as the client keeps the error.
             outcome = error.with_traceback(None)
         except Exception as error:
             self._loop.call_exception_handler({"message": "Admitting a request failed", "exception": error})
-        del self._admitting[request]
+        self._admitting.pop(request, None)
         if outcome:
             self.end_request(request, outcome)
 
-    async def _admit(self, request: RequestState, weights: Future[AdapterFile] | None) -> None:
-        """All that lies between the queue and the scheduler. Each line may refuse the request."""
+    async def _admit(
+        self, request: RequestState, weights: Future[AdapterFile] | None
+    ) -> RequestOutput | None:
+        """All that lies between the queue and the scheduler. Each line may refuse the request.
+
+        Gives the last output of a resumed request that had nothing left to do.
+        """
         inputs = await self._inputs.process(request)
         adapter = await self._executors.wait_for(weights) if weights else None
-        self._admission.resize(request, len(inputs.prompt_ids), inputs.size)
+        if request.resumption:
+            request.resumption.bind_adapter(adapter)
+        self._admission.resize(request, len(inputs.prompt_ids) + request.num_delivered, inputs.size)
         request.set_inputs(inputs, self._model.tokenizer, self._seed)
         sequence = first_sequence(request, adapter, self._cache_salt(request))
-        if self._denylist.denies(sequence.fingerprint, self._loop.time()):
-            raise BulkheadError(_DENIED)
-        self._outputs.add(request, sequence)
+        self._refuse_if_denied(sequence.fingerprint)
+        if request.delivered:
+            sequences = resumed_sequences(request, sequence)
+            self._refuse_if_denied(sequence.fingerprint)
+            if not (unfinished := await self._outputs.add_resumed(request, sequences)):
+                return request.take_output()
+            sequence = unfinished
+        else:
+            self._outputs.add(request, sequence)
         self.scheduler.add(sequence)
         self.core.step_soon()
+        return None
+
+    def _refuse_if_denied(self, fingerprint: bytes) -> None:
+        if self._denylist.denies(fingerprint, self._loop.time()):
+            raise BulkheadError(_DENIED)
 
     def _cache_salt(self, request: RequestState) -> bytes | None:
         """Without prefix caching, a request's samples still share its prompt."""
@@ -161,7 +181,8 @@ class EngineLoop:
             if not sample.sequence.ended:
                 self.scheduler.remove(sample.sequence)
         if isinstance(outcome, BulkheadError):
-            self.stats.finished(request.record(_FINISH_REASONS.get(outcome.code, "error")))
+            code = Cancelled.code if isinstance(outcome, HandedOver) else outcome.code
+            self.stats.finished(request.record(_FINISH_REASONS.get(code, "error")))
         elif not request.tokenization:
             self.stats.finished(request.record(None))
             self._denylist.discard(request.samples[0].sequence.fingerprint)
@@ -177,6 +198,8 @@ class EngineLoop:
 
     def on_recovered(self, kept_cache: bool) -> None:
         self._quarantine.on_recovered(kept_cache)
+        if not kept_cache:
+            self._model.refresh_fingerprint()
         self.core.resume()
 
     def _end_culprit(self, culprit: Culprit) -> None:
@@ -184,6 +207,9 @@ class EngineLoop:
         for request in self._outputs:
             alike = request.samples[0].sequence.fingerprint == culprit.fingerprint
             if request.number == culprit.number or (alike and not culprit.by_chance):
+                if request.resumption and not request.delivered:
+                    # A resume would draw the same tokens, so there is no chance in that.
+                    self._denylist.add(stream_fingerprint(request, culprit.fingerprint), self._loop.time())
                 self.end_request(request, BulkheadError(_CULPRIT))
 
     def close(self) -> None:

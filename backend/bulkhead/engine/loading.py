@@ -1,7 +1,9 @@
 """Loading a model, and what the engine knows of it afterwards."""
 
 import asyncio
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
 
 from bulkhead import hub
 from bulkhead.engine.core.scheduler import SchedulerConfig
@@ -9,6 +11,12 @@ from bulkhead.engine.core.stats import ModelInfo
 from bulkhead.engine.executors import guarded, in_background
 from bulkhead.engine.inputs.chat.detection import special_markers
 from bulkhead.engine.inputs.images.loading import load_image_preprocessor
+from bulkhead.engine.inputs.model_fingerprint import (
+    ModelFingerprint,
+    config_digest,
+    tokenizer_digest,
+    weights_digest,
+)
 from bulkhead.engine.inputs.preprocessor import InputPreprocessor
 from bulkhead.engine.inputs.tokenizer import Tokenizer
 from bulkhead.engine.lora.manager import LoraManager
@@ -29,6 +37,13 @@ class LoadedModel:
     tokenizer: Tokenizer | None
     preprocessor: InputPreprocessor
     adapters: LoraManager
+    fingerprint: ModelFingerprint = field(default_factory=ModelFingerprint)
+    digest_weights: Callable[[], bytes] | None = None
+
+    def refresh_fingerprint(self) -> None:
+        """New ranks have read the weights' files, which may have been replaced since the load."""
+        if digest := self.digest_weights:
+            in_background(lambda: setattr(self.fingerprint, "weights", digest()))
 
     def close(self) -> None:
         self.adapters.close()
@@ -56,7 +71,10 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
     if isinstance(tokenizer, BulkheadError):
         raise tokenizer
     await in_background(lambda: hub.fetch_weights(settings, progress))
+    digest_weights = partial(weights_digest, folder, settings.load_format)
+    weights = in_background(digest_weights)
     loaded = await supervisor.load(tokenizer.size if tokenizer else None)
+    weights_read = await weights
 
     sizes, length = inspected.model, loaded.max_model_len
     images = load_image_preprocessor(settings, folder, tokenizer, inspected, loaded)
@@ -65,6 +83,11 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
         images += f" ({can_do(tasks)})"
     preprocessor = InputPreprocessor(settings, folder, tokenizer, sizes.vocab_size, length, images)
     preprocessor.pooling = pooling
+    fingerprint = ModelFingerprint(
+        weights_read,
+        config_digest(inspected.configs["config.json"], settings, folder, preprocessor, length),
+        tokenizer_digest(tokenizer, preprocessor),
+    )
     info = ModelInfo(
         device=inspected.device,
         ranks=len(supervisor.active_pids),
@@ -103,4 +126,6 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
         tokenizer,
         preprocessor,
         LoraManager(settings, sizes, name),
+        fingerprint,
+        digest_weights,
     )

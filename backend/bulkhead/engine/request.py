@@ -5,6 +5,7 @@ from array import array
 from asyncio import TimerHandle
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from bulkhead.answer_size import AnswerSize
 from bulkhead.engine.core.sequence import Sequence
@@ -12,6 +13,7 @@ from bulkhead.engine.core.stats import RequestRecord
 from bulkhead.engine.inputs.images.packed import PackedImage
 from bulkhead.engine.inputs.packed_prompts import PackedPrompt
 from bulkhead.engine.inputs.preprocessor import ProcessedInputs
+from bulkhead.engine.inputs.resumption import Delivered, Resumption
 from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.engine.inputs.tokenizer import Tokenizer
 from bulkhead.engine.outputs.detokenizer import IncrementalDetokenizer
@@ -62,6 +64,8 @@ class RequestState:
     """Until they are decoded."""
     pixel_bytes: int = field(default=0, kw_only=True)
     """Of the tiles that they make."""
+    resumption: Resumption | None = field(default=None, kw_only=True)
+    """Set if it is resumable."""
 
     prompt_ids: list[int] = field(default_factory=list)
     samples: list[SampleState] = field(default_factory=list)
@@ -82,14 +86,32 @@ class RequestState:
     inputs: ProcessedInputs = field(init=False)
     seed: Seed = field(init=False)
     _tokenizer: Tokenizer | None = None
+    _resume_token: str | None = None
+    """Until it is delivered."""
+
+    @property
+    def delivered(self) -> list[Delivered]:
+        """What each sample's client has from before a resume. Empty if the request began here."""
+        return self.resumption.delivered if self.resumption else []
+
+    @property
+    def num_delivered(self) -> int:
+        return sum(len(sample.token_ids) for sample in self.delivered)
 
     def set_inputs(self, inputs: ProcessedInputs, tokenizer: Tokenizer | None, engine_seed: int) -> None:
         params = self.params
         self.inputs, self._tokenizer = inputs, tokenizer
-        self.seed = (engine_seed, self.number) if params.seed is None else params.seed
+        own_seed = engine_seed, self.number
+        if self.resumption:
+            own_seed, self._resume_token = self.resumption.token.seed, self.resumption.token.to_text()
+        self.seed = own_seed if params.seed is None else params.seed
         self.prompt, self.prompt_ids = "", inputs.prompt_ids
         self.num_unfinished = params.n
-        self.prompt_logprobs = self._new_logprobs(params.prompt_logprobs, of_prompt=True)
+        if self.delivered:
+            # Its client has been waiting for the next token since it came.
+            self.last_token = self.arrived
+        else:
+            self.prompt_logprobs = self._new_logprobs(params.prompt_logprobs, of_prompt=True)
 
     def add_sample(self, sequence: Sequence) -> SampleState:
         constraints = self.inputs.constraints
@@ -117,24 +139,35 @@ class RequestState:
 
     def add_token(self, sample: SampleState, token: int, logprobs: TokenLogprobs | None) -> str | None:
         """The reason to finish, if the sample ends with this token."""
-        params, inputs = self.params, self.inputs
         now = time.monotonic()
         if self.last_token is not None and now - self.last_token > self.longest_pause_s:
             self.longest_pause_s = now - self.last_token
         self.last_token = now
-        sample.num_generated += 1
         sample.token_ids.append(token)
         if not self.stream:
-            self.undelivered.add_tokens(1, params.logprobs)
+            self.undelivered.add_tokens(1, self.params.logprobs)
         if logprobs and sample.logprobs is not None:
             sample.cumulative_logprob += logprobs.logprob
             sample.logprobs.append(token, logprobs.logprob, logprobs.rank, logprobs.top)
+        return self.follow_token(sample, token)
+
+    def follow_token(self, sample: SampleState, token: int) -> str | None:
+        """The part of `add_token` that holds for a token from before a resume too."""
+        params, inputs = self.params, self.inputs
+        sample.num_generated += 1
         stops = token in inputs.stop_ids
         if not stops or params.include_stop_str_in_output:
             self._add_text(sample, sample.detokenizer.push(token, sample.num_generated > params.min_tokens))
         if stops or sample.detokenizer.stopped:
             return "stop"
         return "length" if sample.num_generated >= inputs.max_tokens else None
+
+    def is_outgrown(self, sample: SampleState) -> bool:
+        """At its end by `length`: whether the longer model that it began on would have gone on."""
+        if not self.resumption:
+            return False
+        promised = self.resumption.token.max_tokens
+        return sample.num_generated < min(promised, self.params.max_tokens or promised)
 
     def _add_text(self, sample: SampleState, text: str) -> None:
         if self.stream:
@@ -166,7 +199,11 @@ class RequestState:
             outputs.append(new)
         output = RequestOutput(self.id, self.prompt_ids, outputs, not self.num_unfinished)
         output.starts_in_reasoning = self.inputs.starts_in_reasoning
-        output.num_cached_tokens = self.samples[0].sequence.num_cached_tokens
+        output.num_cached_tokens = (
+            0 if self.resumption and self.resumption.delivered else self.samples[0].sequence.num_cached_tokens
+        )
+        if self._resume_token:
+            output.resume_token, self._resume_token = self._resume_token, None
         if self.pooling and self.pooling.task == "embed":
             output.embedding = self.pooled
         else:
@@ -178,8 +215,12 @@ class RequestState:
         return output
 
     def record(self, reason: str | None) -> RequestRecord:
+        """The lengths are the whole request's, also after a resume. The times are those spent here."""
         now, first = time.monotonic(), self.first_token
-        longest = max((sample.num_generated for sample in self.samples), default=0)
+        before = [len(sample.token_ids) for sample in self.delivered] or repeat(0)
+        longest = max(
+            (s.num_generated - had for s, had in zip(self.samples, before, strict=False)), default=0
+        )
         cut_short = any(sample.finish_reason == "length" for sample in self.samples)
         pause_s: float | None
         if self.last_token is not None:
@@ -193,7 +234,7 @@ class RequestState:
             prompt_tokens=len(self.prompt_ids),
             generated_tokens=sum(sample.num_generated for sample in self.samples),
             queue_s=None if self.started is None else self.started - self.arrived,
-            first_token_s=None if first is None else first - self.arrived,
+            first_token_s=None if first is None or self.delivered else first - self.arrived,
             per_token_s=(now - first) / (longest - 1) if first is not None and longest > 1 else None,
             total_s=now - self.arrived,
             longest_pause_s=pause_s,

@@ -19,8 +19,10 @@ OPTIONAL_OUTPUTS = {
     "num_cached_tokens": ("TYPE_UINT32", 1),
     "stop_reason": ("TYPE_STRING", -1),
 }
-FIRST_RESPONSE_ONLY = frozenset({"input_token_ids", "num_cached_tokens", "starts_in_reasoning"})
-OUTPUTS = {"text_output": ("TYPE_STRING", -1), **OPTIONAL_OUTPUTS}
+FIRST_RESPONSE_ONLY = frozenset(
+    {"input_token_ids", "num_cached_tokens", "starts_in_reasoning", "resume_token"}
+)
+OUTPUTS = {"text_output": ("TYPE_STRING", -1), **OPTIONAL_OUTPUTS, "resume_token": ("TYPE_STRING", 1)}
 INPUTS = {
     "text_input": ("TYPE_STRING", 1),
     "prompt_token_ids": ("TYPE_INT32", -1),
@@ -32,6 +34,9 @@ INPUTS = {
     "describe": ("TYPE_BOOL", 1),
     "tokenize": ("TYPE_BOOL", 1),
     "stream": ("TYPE_BOOL", 1),
+    "resumable": ("TYPE_BOOL", 1),
+    "resume": ("TYPE_STRING", 1),
+    "hand_over": ("TYPE_BOOL", 1),
     "sampling_parameters": ("TYPE_STRING", 1),
     "exclude_input_in_output": ("TYPE_BOOL", 1),
     **{f"return_{name}": ("TYPE_BOOL", 1) for name in OPTIONAL_OUTPUTS},

@@ -12,6 +12,7 @@ from bulkhead.answer_size import too_large
 from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.prompts import Chat, Prompt, TextPair
+from bulkhead.resume import ResumeRecord
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.server.config import OPTIONAL_OUTPUTS
 from bulkhead.tasks import PoolingParams, PoolingTask
@@ -58,6 +59,8 @@ class GenerationRequest:
     params: SamplingParams
     stream: bool
     response_format: ResponseFormat
+    resume: ResumeRecord | None
+    hand_over: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,6 +108,8 @@ def read_request(request: Any) -> GenerationRequest | PoolingRequest | TokenizeR
     if echo and stream:
         raise InvalidArgument("exclude_input_in_output cannot be false when streaming; leave it out")
     params = _read_params(arrays, parameters)
+    if (resume := _read_resume(arrays, stream)) is not None:
+        returns = tuple(dict.fromkeys((*returns, "token_ids", "resume_token")))
     text = _bytes(arrays, "text_input") if isinstance(plain, str) else None
     if echo and text and len(text) * params.n > limits.MAX_ANSWER_BYTES:
         raise too_large(ECHO_ADVICE)
@@ -118,7 +123,16 @@ def read_request(request: Any) -> GenerationRequest | PoolingRequest | TokenizeR
     )
     if params.logprobs is None and "cumulative_logprob" in returns:
         params = structs.replace(params, logprobs=0)
-    return GenerationRequest(prompt, params, stream, response_format)
+    return GenerationRequest(
+        prompt, params, stream, response_format, resume, _flag(arrays, "hand_over", True)
+    )
+
+
+def _read_resume(arrays: dict[str, Any], stream: bool) -> ResumeRecord | None:
+    """A client that always sends the tensor leaves its element empty."""
+    if "resume" in arrays and (text := _bytes(arrays, "resume")):
+        return ResumeRecord.from_json(text)
+    return ResumeRecord() if stream and _flag(arrays, "resumable", False) else None
 
 
 def _read_images(arrays: dict[str, Any]) -> list[object]:

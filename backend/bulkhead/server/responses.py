@@ -90,6 +90,7 @@ _BUILDERS: dict[str, Callable[[RequestOutput, ResponseFormat], Any]] = {
     "first_prompt_token": _first_prompt_token,
     "input_token_ids": lambda output, _: _strings([encode(output.prompt_token_ids)]),
     "num_cached_tokens": lambda output, _: np.array([output.num_cached_tokens], np.uint32),
+    "resume_token": lambda output, _: _strings([(output.resume_token or "").encode()]),
     "stop_reason": _stop_reason,
     "starts_in_reasoning": lambda output, _: np.array([output.starts_in_reasoning], np.bool_),
 }

@@ -133,6 +133,8 @@ class Service:
                 "tool_format": engine.info.tool_format,
                 "special_markers": engine.info.special_markers,
                 "chat": engine.info.chat,
+                "fingerprint": engine.fingerprint,
+                "uptime_s": time.monotonic() - self._run.started,
             }
             responses.send_description(sender, description)
             return
@@ -144,7 +146,15 @@ class Service:
         elif isinstance(parsed, TokenizeRequest):
             engine.submit_tokenization(parsed.prompt, parsed.options, listener, request_id=request_id)
         else:
-            engine.submit(parsed.prompt, parsed.params, listener, request_id=request_id, stream=parsed.stream)
+            engine.submit(
+                parsed.prompt,
+                parsed.params,
+                listener,
+                request_id=request_id,
+                stream=parsed.stream,
+                resume=parsed.resume,
+                hand_over=parsed.hand_over,
+            )
         self._response_sender.add(stream)
 
     def _move_to(self, state: ServiceState, error: Unavailable | None = None) -> bool:
@@ -208,6 +218,7 @@ class Service:
         if self._launcher is None or (deadline := self._launcher.drain_deadline()) is None:
             return False
         self._move_to(ServiceState.DRAINING, Unavailable("the server is shutting down; try another replica"))
+        self._run.engine.hand_over()
         if time.monotonic() < deadline and not self._response_sender.flush(0):
             return False
         self._run.engine.drain(0)

@@ -50,6 +50,10 @@ class AdmissionControl:
     def get(self, request_id: str) -> RequestState | None:
         return self._open.get(request_id)
 
+    def open_requests(self) -> list[RequestState]:
+        with self._lock:
+            return list(self._open.values())
+
     def enter(self, request: RequestState, hand_over: Callable[[], object]) -> None:
         """`hand_over` runs before `close` can, so that every request that is let in gets an answer."""
         settings, size = self._settings, request_bytes(request)
@@ -138,7 +142,7 @@ class AdmissionControl:
         """Refuse all further requests, and give those that are open."""
         with self._lock:
             self._closed_with = error
-            return list(self._open.values())
+            return self.open_requests()
 
     def wait_until_empty(self, timeout_s: float) -> bool:
         with self._lock:

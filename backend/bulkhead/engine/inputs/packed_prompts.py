@@ -19,6 +19,8 @@ class SerializedChat:
     json: bytes
     has_tools: bool
     continues: bool = False
+    local_time: str | None = None
+    """What the template takes for now, in ISO format. None is the present."""
 
     def prefill(self) -> str | None:
         """The text that the model is to go on with."""

@@ -99,7 +99,7 @@ class InputPreprocessor:
         self.sampled_vocab_size = min(vocab_size, tokenizer.size) if tokenizer else vocab_size
         self._length = max_model_len
         eos_ids = _eos_ids(folder, tokenizer, settings.hf_overrides or {})
-        self._eos_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
+        self.eos_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
         self.pooling = PoolingSpec()
         self._most_chars = max(limits.TEXT_CHARS_ANY_MODEL, limits.TEXT_CHARS_PER_TOKEN * max_model_len)
         # Lists of ids point into this one, so that an id takes 8 bytes and not 40.
@@ -110,6 +110,7 @@ class InputPreprocessor:
             for _ in range(2)
         )
         self._template = ChatTemplate(tokenizer, self._chat_sandboxes[-1], settings) if tokenizer else None
+        self.chat_templates = self._template.templates if self._template else {}
         self.tool_format = self._template.tool_format if self._template else None
         self.chat_traits = self._template.traits if self._template else ChatTraits(shows_tools=False)
         markers = REASONING_FORMATS.get(self.chat_traits.reasoning_format or "")
@@ -146,7 +147,7 @@ class InputPreprocessor:
             bad_words = BadWords(self._text_for("bad_words").encode_each(spellings, False))
         structure = params.structured_outputs
         grammar = self._grammars.compile(structure, tier) if structure else None
-        rules = Rules(self.sampled_vocab_size, self._stop_ids(params), self._eos_ids, grammar, bad_words)
+        rules = Rules(self.sampled_vocab_size, self._stop_ids(params), self.eos_ids, grammar, bad_words)
         return [Constraint(rules) for _ in range(params.n)]
 
     def prepare_prompt(
@@ -158,10 +159,7 @@ class InputPreprocessor:
         images: Sequence[DecodedImage] = (),
     ) -> ProcessedInputs:
         self._check(params)
-        keep = params.truncate_prompt_tokens
-        if keep == -1:
-            wanted = params.max_tokens or self._length
-            keep = self._length - (wanted if wanted < self._length else 1)
+        keep = self.kept_tokens(params)
         advice = "shorten it or set truncate_prompt_tokens"
         ids, tiles = self._token_ids(prompt, keep, self._length - 1, advice, tier, images), None
         if self.images and images:
@@ -185,6 +183,13 @@ class InputPreprocessor:
             tiles=tiles,
             starts_in_reasoning=phase is Phase.REASONING,
         )
+
+    def kept_tokens(self, params: SamplingParams) -> int | None:
+        """What a prompt is truncated to."""
+        if params.truncate_prompt_tokens != -1:
+            return params.truncate_prompt_tokens
+        wanted = params.max_tokens or self._length
+        return self._length - (wanted if wanted < self._length else 1)
 
     def prepare_pooled(
         self, prompt: PackedPrompt, params: PoolingParams = _EMBED, tier: int = LAST_TIER
@@ -266,7 +271,7 @@ class InputPreprocessor:
         grammar = constraints[0].rules.grammar if constraints else None
         if phase is Phase.ANSWER or not (waits if grammar else budget is not None):
             return constraints
-        plain = Rules(self.sampled_vocab_size, self._stop_ids(params), self._eos_ids, None, None)
+        plain = Rules(self.sampled_vocab_size, self._stop_ids(params), self.eos_ids, None, None)
         rules = constraints[0].rules if constraints else plain
         # A grammar for calls writes the header of each message itself.
         header = tokens.answer_opener.next_token.get(b"")
@@ -276,7 +281,7 @@ class InputPreprocessor:
 
     def _stop_ids(self, params: SamplingParams) -> frozenset[int]:
         _check_ids("stop_token_ids", params.stop_token_ids, self._vocab_size)
-        return frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self._eos_ids)
+        return frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else self.eos_ids)
 
     def _shared(self, ids: Collection[int]) -> list[int]:
         return list(map(self._ids.__getitem__, ids))
@@ -343,7 +348,7 @@ class InputPreprocessor:
     def _render(self, chat: SerializedChat, tier: int) -> str:
         assert self._template
         text = self._template.render_serialized(
-            chat.json.decode(), chat.has_tools, self._chat_sandboxes[tier]
+            chat.json.decode(), chat.has_tools, self._chat_sandboxes[tier], chat.local_time
         )
         if tier < LAST_TIER and len(text) > _RENDERED_GROWTH * TIER_BYTES[tier]:
             raise NeedsNextTier

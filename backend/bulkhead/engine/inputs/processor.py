@@ -1,5 +1,9 @@
 """Has a request's grammar compiled, its images decoded and its prompt tokenized, on threads by cost."""
 
+from dataclasses import replace
+
+from msgspec import structs
+
 from bulkhead.engine.executors import Executors, WorkKind, tier_for
 from bulkhead.engine.inputs.images.decoder import ImageDecoder
 from bulkhead.engine.inputs.images.preprocessor import DecodedImage
@@ -56,6 +60,13 @@ class InputProcessor:
         preprocessor = self._preprocessor
         if request.pooling:
             return preprocessor.prepare_pooled(request.prompt, request.pooling, tier)
-        inputs = preprocessor.prepare_prompt(request.prompt, request.params, constraints, tier, images)
+        prompt, params, resumption = request.prompt, request.params, request.resumption
+        # The prompt must come to the same tokens on any day, and for any length of the model.
+        if resumption and isinstance(prompt, SerializedChat):
+            prompt = replace(prompt, local_time=resumption.token.local_time.isoformat())
+        if resumption and params.truncate_prompt_tokens == -1:
+            params = structs.replace(params, truncate_prompt_tokens=resumption.token.kept_tokens)
+        inputs = preprocessor.prepare_prompt(prompt, params, constraints, tier, images)
         request.params = preprocessor.compact(request.params)
-        return inputs
+        image_tokens = preprocessor.images.max_tokens if preprocessor.images and images else 0
+        return resumption.bind(request.params, inputs, image_tokens) if resumption else inputs

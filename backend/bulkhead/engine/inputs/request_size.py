@@ -10,6 +10,8 @@ _REQUEST = 4096
 _SAMPLE = 2048
 # A place in the request's list and in the first sample's, and a share of a block's key.
 _PROMPT_TOKEN = 21
+# A place in the record and in its sample's list, an object, and a share of a block's key.
+_DELIVERED_TOKEN = 52
 _POINTER, _INT = 8, 32
 # The rest are an entry's objects, its place in their containers, and its packed copy for the ranks.
 _STOP_ID = 200
@@ -23,6 +25,7 @@ _BAD_WORD = 1024
 def request_bytes(request: RequestState, rules_bytes: int | None = None) -> int:
     """`rules_bytes` is None until the request is prepared. Its text still counts then, for an echo."""
     params, prompt, prepared = request.params, request.prompt, rules_bytes is not None
+    delivered = request.num_delivered
     sources = rules_source_bytes(params)
     if rules_bytes is None:
         rules_bytes = (
@@ -32,7 +35,8 @@ def request_bytes(request: RequestState, rules_bytes: int | None = None) -> int:
         _REQUEST
         + sys.getsizeof(prompt.json if isinstance(prompt, SerializedChat) else prompt)
         # Each sample has its own table of blocks and list of their keys.
-        + request.queued_tokens * (_PROMPT_TOKEN + params.n)
+        + (request.queued_tokens - delivered) * (_PROMPT_TOKEN + params.n)
+        + delivered * _DELIVERED_TOKEN
         + params.n * (_SAMPLE + _POINTER * len(params.stop))
         + _strings_bytes(params.stop)
         + _STOP_ID * len(params.stop_token_ids)

@@ -37,7 +37,7 @@ def first_sequence(request: RequestState, adapter: AdapterFile | None, salt: byt
         fingerprint=_fingerprint(request, adapter),
         unseeded=params.seed is None and params.temperature > 0,
     )
-    if params.prompt_logprobs is not None:
+    if request.prompt_logprobs is not None:
         sequence.output_positions, sequence.num_prompt_logprobs = (
             range(prompt_length - 1),
             params.prompt_logprobs,
@@ -46,7 +46,7 @@ def first_sequence(request: RequestState, adapter: AdapterFile | None, salt: byt
 
 
 def fork_sequence(first: Sequence, index: int, seed: Seed) -> Sequence:
-    """`first` has computed the prompt and no more, so its block hashes hold for the fork too."""
+    """`first` has computed no more than the prompt, so its block hashes hold for the fork too."""
     return Sequence(
         first.request_number,
         index,
@@ -63,6 +63,21 @@ def fork_sequence(first: Sequence, index: int, seed: Seed) -> Sequence:
         fingerprint=first.fingerprint,
         unseeded=first.unseeded,
     )
+
+
+def resumed_sequences(request: RequestState, first: Sequence) -> list[Sequence]:
+    """All samples, as yet without their delivered tokens.
+
+    Those may be forged, so they go by their stream's fingerprint, and cannot have their request's convicted.
+    """
+    first.fingerprint, first.unseeded = stream_fingerprint(request, first.fingerprint), False
+    return [first, *(fork_sequence(first, index, request.seed) for index in range(1, request.params.n))]
+
+
+def stream_fingerprint(request: RequestState, fingerprint: bytes) -> bytes:
+    """Equal for all resumes of one stream, wherever they were cut. `fingerprint` is the request's."""
+    assert request.resumption
+    return blake2b(fingerprint + request.resumption.token.stream_id, digest_size=16).digest()
 
 
 def _sampling_key(seed: Seed, index: int) -> int:

@@ -22,7 +22,7 @@ class AnswerLimits:
         if not self._enforced:
             return
         params, inputs, least = request.params, request.inputs, AnswerSize()
-        if params.prompt_logprobs is not None:
+        if params.prompt_logprobs is not None and not request.delivered:
             least.add_tokens(len(inputs.prompt_ids) - 1, params.prompt_logprobs)
             if least.sent_bytes > limits.MAX_ANSWER_BYTES:
                 raise too_large("lower prompt_logprobs, or shorten the prompt")

@@ -9,11 +9,14 @@ from bulkhead.engine.core.scheduler import Scheduler
 from bulkhead.engine.core.sequence import Sequence
 from bulkhead.engine.core.stats_collector import StatsCollector
 from bulkhead.engine.executors import Executors
+from bulkhead.engine.inputs.resumption import outgrown
 from bulkhead.engine.inputs.sequences import fork_sequence
 from bulkhead.engine.outputs.answer_limits import AnswerLimits
 from bulkhead.engine.outputs.pooling import finish, is_finite
+from bulkhead.engine.outputs.replay import Replayer
 from bulkhead.engine.request import RequestState, SampleState
 from bulkhead.engine.structured_output.bitmasks import BitmaskManager, MaskJob, MaskResults
+from bulkhead.engine.structured_output.grammar_memory import out_of_grammar_memory
 from bulkhead.errors import BulkheadError, Cancelled, InvalidArgument
 from bulkhead.ipc.messages import NOT_FINITE
 from bulkhead.ipc.pooling import PoolingSpec
@@ -31,6 +34,7 @@ class OutputProcessor:
         self,
         scheduler: Scheduler,
         pooling: PoolingSpec,
+        vocab_size: int,
         executors: Executors,
         stats: StatsCollector,
         limit_memory: bool,
@@ -41,6 +45,7 @@ class OutputProcessor:
         self._end_request, self._on_masks = end_request, on_masks
         self._answer_limits = AnswerLimits(end_request, limit_memory)
         self._masks = BitmaskManager(executors, self._take_masks, limit_memory)
+        self._replayer = Replayer(executors, vocab_size, self._charge_grammar)
         self._requests: dict[int, RequestState] = {}
         self._undelivered: dict[RequestState, None] = {}
 
@@ -60,6 +65,19 @@ class OutputProcessor:
         self._requests[request.number] = request
         if (sample := request.add_sample(sequence)).constraint:
             self._masks.compute([MaskJob(request, sample, None)])
+
+    async def add_resumed(self, request: RequestState, sequences: list[Sequence]) -> Sequence | None:
+        """Raises if the record does not fit. Gives the sample to start first, or None if all have ended."""
+        for sequence in sequences:
+            request.add_sample(sequence)
+        await self._replayer.replay(request)
+        if not request.ended:
+            self._requests[request.number] = request
+        return next((sequence for sequence in sequences if not sequence.ended), None)
+
+    def _charge_grammar(self, request: RequestState, size: int) -> None:
+        for largest in self._masks.charge({request: size}):
+            self._end_request(largest, out_of_grammar_memory())
 
     def remove(self, request: RequestState) -> None:
         self._requests.pop(request.number, None)
@@ -82,7 +100,7 @@ class OutputProcessor:
                 request.add_prompt_logprobs(output.prompt_logprobs)
             if tokens:
                 if request.first_token is None:
-                    mask_jobs += self._start_other_samples(request)
+                    mask_jobs += self._start_other_samples(request, sequence)
                 self._add_tokens(request, sample, output)
                 if sample.constraint and not sample.finish_reason:
                     mask_jobs.append(MaskJob(request, sample, tokens[-1]))
@@ -118,11 +136,18 @@ class OutputProcessor:
         masked = sequence.constrained or sequence.sampling.allowed_token_ids
         self._end_request(request, InvalidArgument(_ALL_MASKED) if masked else BulkheadError(_NOT_FINITE))
 
-    def _start_other_samples(self, request: RequestState) -> list[MaskJob]:
+    def _start_other_samples(self, request: RequestState, first: Sequence) -> list[MaskJob]:
         """At the first token. The prompt's blocks are now in the prefix cache, so all samples share them."""
         request.first_token = time.monotonic()
+        if request.delivered:
+            # The blocks after the prompt hold the first sample's own tokens.
+            shared = first.block_hashes[: len(request.prompt_ids) // first.blocks.block_size]
+            for sample in request.samples[first.index + 1 :]:
+                if not sample.finish_reason:
+                    sample.sequence.block_hashes = shared[:]
+                    self._scheduler.add(sample.sequence)
+            return []
         self._stats.prompt_tokens += len(request.prompt_ids)
-        first = request.samples[0].sequence
         for index in range(1, request.params.n):
             sequence = fork_sequence(first, index, request.seed)
             request.add_sample(sequence)
@@ -134,6 +159,9 @@ class OutputProcessor:
         for at, token in enumerate(output.tokens):
             self._stats.generated_tokens += 1
             if reason := request.add_token(sample, token, logprobs[at] if logprobs else None):
+                if reason == "length" and request.is_outgrown(sample):
+                    self.notify(request, request.take_output())
+                    return self._end_request(request, outgrown())
                 return self._finish(request, sample, reason)
 
     def _pool(self, request: RequestState, sample: SampleState, pooled: bytes) -> None:

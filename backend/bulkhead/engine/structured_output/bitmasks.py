@@ -73,6 +73,10 @@ class BitmaskManager:
             self._start(_QUICK, quick)
         self._defer(batch)
 
+    def charge(self, grown: dict[RequestState, int]) -> list[RequestState]:
+        """For the memory that grammars have taken. Gives the requests that must end."""
+        return self.memory.charge(grown) if self._limit_memory else []
+
     def _start(self, tier: int, backlog: _Backlog) -> None:
         grown: dict[RequestState, int] = {}
         returning = self.memory.should_return_memory()
@@ -90,7 +94,7 @@ class BitmaskManager:
                 self._batches -= 1
             else:
                 self._slow_is_busy = False
-            for request in self.memory.charge(grown) if self._limit_memory else ():
+            for request in self.charge(grown):
                 results += [(MaskJob(request, s, None), out_of_grammar_memory()) for s in request.samples]
             self._defer(backlog)
             self._arrived(results)

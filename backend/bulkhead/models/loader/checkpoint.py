@@ -11,14 +11,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bulkhead import files, values
-from bulkhead.errors import InvalidArgument, NotFound
+from bulkhead import files
+from bulkhead.errors import InvalidArgument
 from bulkhead.models.loader.manifest import read_manifest, write_manifest
 from bulkhead.models.loader.tensor_files import StoredTensor, list_tensors, type_name
+from bulkhead.weight_files import find_weight_files
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-_FILES: dict[str, tuple[str, ...]] = {"safetensors": ("model.safetensors",), "pt": ("pytorch_model.bin",)}
-_FILES["auto"] = _FILES["safetensors"] + _FILES["pt"]
 
 
 class Checkpoint(ABC):
@@ -58,7 +57,7 @@ class StoredCheckpoint(Checkpoint):
         if manifest:
             self._listing, self._entries = folder, read_manifest(manifest, folder)
             return
-        self._listing, paths = _find_files(folder, load_format)
+        self._listing, paths = find_weight_files(folder, load_format)
         for path in paths:
             for entry in map(_in_new_spelling, list_tensors(path)):
                 if (other := self._entries.setdefault(entry.name, entry)) is not entry:
@@ -68,7 +67,9 @@ class StoredCheckpoint(Checkpoint):
                     )
 
     def add_folder(self, folder: str) -> None:
-        for path in _find_files(self._folder / files.to_path(folder), "auto")[1] if self._folder else ():
+        for path in (
+            find_weight_files(self._folder / files.to_path(folder), "auto")[1] if self._folder else ()
+        ):
             for entry in list_tensors(path):
                 self._entries[f"{folder}/{entry.name}"] = replace(entry, name=f"{folder}/{entry.name}")
         self._taken.update(name for name in self._entries if name.startswith(f"{folder}/"))
@@ -121,35 +122,6 @@ def _in_new_spelling(entry: StoredTensor) -> StoredTensor:
         if entry.name.endswith(old):
             return replace(entry, name=entry.name.removesuffix(old) + new)
     return entry
-
-
-def _find_files(folder: Path, load_format: str) -> tuple[Path, list[Path]]:
-    """The file that lists the weights, and those that hold them."""
-    for name in _FILES[load_format]:
-        single, index = folder / name, folder / f"{name}.index.json"
-        if single.exists():
-            return single, [single]
-        if index.exists():
-            return index, [folder / files.to_path(shard) for shard in _shards(index)]
-        # Quantizers have named their one file after its settings.
-        others = [path for path in folder.glob("*.safetensors") if path.name != "adapter_model.safetensors"]
-        if single.suffix == ".safetensors" and len(others) == 1 and "-of-" not in others[0].name:
-            return others[0], others
-    raise NotFound(
-        f"{files.path_text(folder)} has no {' or '.join(_FILES[load_format])}, nor an index of shards; "
-        'add the weights, or set load_format to "dummy" for random ones'
-    )
-
-
-def _shards(index: Path) -> list[str]:
-    label = f"{files.path_text(index)}: weight_map"
-    shards = files.read_object(index).get("weight_map")
-    if not isinstance(shards, dict) or not shards:
-        raise values.wrong(label, "an object that gives each weight's file", shards)
-    for shard in shards.values():
-        if not isinstance(shard, str) or "/" in shard or not shard.isprintable() or len(shard) > 255:
-            raise values.wrong(f"{label}: each entry", "the name of a file in the same folder", shard)
-    return sorted(set(shards.values()))
 
 
 _NOISE_OFFSETS = 1_000_003

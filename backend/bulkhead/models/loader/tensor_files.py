@@ -21,8 +21,8 @@ from torch import Tensor
 from bulkhead import values
 from bulkhead.errors import InvalidArgument, NotFound
 from bulkhead.files import path_text
+from bulkhead.weight_files import MAX_HEADER_BYTES
 
-_MAX_HEADER_BYTES = 100 << 20
 _ZIP_HEADER = struct.Struct("<26xHH")
 """A member's local header, which ends with the lengths of the two fields that follow it."""
 _DTYPES = {
@@ -189,7 +189,7 @@ def _list_safetensors(path: Path) -> list[StoredTensor]:
             raise InvalidArgument(
                 f"{path_text(path)} is a Git LFS pointer, not the weights; run git lfs pull"
             )
-        if not 2 <= length <= min(size - 8, _MAX_HEADER_BYTES):
+        if not 2 <= length <= min(size - 8, MAX_HEADER_BYTES):
             raise _broken(path, "it has no safetensors header")
         text = file.read(length)
     entries: list[StoredTensor] = []

@@ -27,8 +27,10 @@ class _Generation(Extension):
         return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
-def render(template: str, chat: str, named_tokens: dict[str, str]) -> str:
+def render(template: str, chat: str, named_tokens: dict[str, str], now: str | None = None) -> str:
     variables: dict[str, Any] = named_tokens | json.loads(chat) | {"documents": None}
+    if now:
+        variables.setdefault("strftime_now", lambda pattern: datetime.fromisoformat(now).strftime(pattern))
     continues = variables.pop("continue_final_message", False)
     variables["add_generation_prompt"] = not continues
     if continues:

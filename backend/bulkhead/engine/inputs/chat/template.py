@@ -30,7 +30,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, sandbox: Sandbox, settings: Settings) -> None:
         self._named_tokens = tokenizer.files.named_tokens
         self._sandbox = sandbox
-        self._templates = _read_setting(settings.chat_template, sandbox) or _read_templates(tokenizer.files)
+        self.templates = _read_setting(settings.chat_template, sandbox) or _read_templates(tokenizer.files)
         self._warned = False
         traits, markup = self._probe()
         added = set(tokenizer.added.values())
@@ -45,19 +45,19 @@ class ChatTemplate:
         """The prompt for the assistant's next turn. It has its own start token, if it needs one."""
         return self.render_serialized(serialize(chat), bool(chat.tools), self._sandbox)
 
-    def render_serialized(self, chat: str, has_tools: bool, sandbox: Sandbox) -> str:
+    def render_serialized(self, chat: str, has_tools: bool, sandbox: Sandbox, now: str | None = None) -> str:
         """The same for what `serialize` has made of a chat, in a sandbox of the caller's choice."""
-        if has_tools and not self.traits.shows_tools and self._templates and not self._warned:
+        if has_tools and not self.traits.shows_tools and self.templates and not self._warned:
             self._warned = True
             log.warning(
                 "A chat has tools, which this model's chat template leaves out. "
                 "Describe them in a message, as the OpenAI gateway does."
             )
-        return self._render(chat, has_tools, sandbox)
+        return self._render(chat, has_tools, sandbox, now)
 
     def _probe(self) -> tuple[ChatTraits, str]:
         """With them, the template's source and a sample of what it renders."""
-        template = self._templates.get("tool_use") or self._templates.get("default", "")
+        template = self.templates.get("tool_use") or self.templates.get("default", "")
         if _WORTH_PROBING.search(template):
             from bulkhead.engine.inputs.chat.probing import probe
 
@@ -67,17 +67,17 @@ class ChatTemplate:
                 return convert(traits, ChatTraits), template + sample
         return ChatTraits(shows_tools=bool(re.search(r"\btools\b", template))), template
 
-    def _render(self, chat: str, has_tools: bool, sandbox: Sandbox) -> str:
+    def _render(self, chat: str, has_tools: bool, sandbox: Sandbox, now: str | None) -> str:
         # Jinja is imported only by those who chat.
         from bulkhead.engine.inputs.chat.rendering import render
 
-        template = (self._templates.get("tool_use") if has_tools else None) or self._templates.get("default")
+        template = (self.templates.get("tool_use") if has_tools else None) or self.templates.get("default")
         if not template:
             raise Unsupported(
                 "this model has no chat template; send the prompt as text, "
                 "set chat_template, or put a chat_template.jinja in the tokenizer's folder"
             )
-        return str(sandbox.call("the chat template", render, template, chat, self._named_tokens))
+        return str(sandbox.call("the chat template", render, template, chat, self._named_tokens, now))
 
 
 def _read_setting(setting: str | None, sandbox: Sandbox) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """A tokenizer from the files that transformers writes, with the `tokenizers` library alone."""
 
 import os
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tok
 
 from bulkhead.engine.inputs.tokenizer import sentencepiece, tiktoken
 from bulkhead.errors import BulkheadError, InvalidArgument, NotFound, Unsupported
-from bulkhead.files import path_text, read_object, read_text, to_path
+from bulkhead.files import path_text, read_bytes, read_object, read_text, to_path
 from bulkhead.values import show
 
 _END_OF_TEXT = "<|endoftext|>"
@@ -56,6 +57,9 @@ class TokenizerFiles:
                 f"{path_text(self.folder)}: {self._file} and tokenizer_config.json do not make a tokenizer "
                 f"({detail}); fetch them again"
             ) from None
+        names = [self._file or "", *["merges.txt"] * (self._file == "vocab.json")]
+        contents = (read_bytes(self.folder / name, _MAX_VOCABULARY_BYTES) for name in names)
+        self.vocabulary_digest = sha256(b"".join(contents)).digest()
 
     def _has(self, name: str) -> bool:
         return os.path.exists(self.folder / name)
