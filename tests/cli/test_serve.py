@@ -22,6 +22,7 @@ from tests.servers import (
 )
 
 LEAN = ("--no-standby", "--threads=1")
+NO_HEALING = ("--max-reloads=0", "--max-server-restarts=0")
 ENDLESS = Request("Hello", {"max_tokens": 60_000, "ignore_eos": True})
 # Longer than `serve` waits for a Triton that has only Bulkhead's models.
 SLOW_TO_UNLOAD = """
@@ -134,7 +135,7 @@ def test_sighup_lets_streams_finish_unless_it_was_ignored(long_model, before):
 def test_sigterm_waits_for_no_model_that_is_dead_or_unloaded(long_model, tmp_path):
     for name in ("llm", "idle"):
         write_model(tmp_path, name, {"model": long_model})
-    with Serve(tmp_path, *LEAN, "--", "--load-model=llm", "--exit-timeout-secs=600") as serve:
+    with Serve(tmp_path, *LEAN, *NO_HEALING, "--", "--load-model=llm", "--exit-timeout-secs=600") as serve:
         call = serve.client.submit(ENDLESS)
         call.wait_for_tokens()
         processes = serve.processes()
@@ -159,7 +160,7 @@ def test_sigterm_waits_for_another_backends_model_and_not_for_the_dead_stub_besi
 
 @pytest.mark.parametrize("victim", ["serve", "tritonserver"])
 def test_nothing_survives_a_kill_even_a_stopped_rank(tiny_llama, victim):
-    with Serve(tiny_llama, *LEAN, "--hang-timeout-s=300") as serve:
+    with Serve(tiny_llama, *LEAN, *NO_HEALING, "--hang-timeout-s=300") as serve:
         processes, left = serve.processes(), leftovers(serve)
         os.kill(fetch_metrics(serve.metrics_address).rank_pids("llm")[0], signal.SIGSTOP)
         server = next(p for p in processes if p.name() == "tritonserver")
@@ -186,7 +187,7 @@ def test_the_signal_that_ended_tritonserver_is_named(tmp_path, when, name):
     mark, repository = tmp_path / "stuck", tmp_path / "repository"
     method = {"loading": "initialize", "stopping": "finalize"}.get(when, "never_called")
     write_foreign_model(repository, STUCK.format(method=method, mark=str(mark)))
-    serve = Serve(repository, cwd=tmp_path)
+    serve = Serve(repository, *(() if name == "SIGTERM" else NO_HEALING), cwd=tmp_path)
     try:
         if when != "loading":
             wait_until(lambda: "Ready" in serve.output, 120)

@@ -81,7 +81,7 @@ def _in_full(path: Path) -> str:
     incident = _read(path)
     facts = [
         ("Cause", incident.cause),
-        ("Epoch", str(incident.epoch)),
+        *([] if incident.role in ("stub", "server") else [("Epoch", str(incident.epoch))]),
         ("Last progress", _time(incident.since)),
         ("Noticed", _time(incident.noticed)),
     ]

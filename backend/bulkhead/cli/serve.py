@@ -1,6 +1,7 @@
 """`bulkhead serve`: a real tritonserver, from the download to the last stream."""
 
 import argparse
+import contextlib
 import logging
 import signal
 import time
@@ -16,8 +17,10 @@ from bulkhead.cli.terminal import WaitIndicator, say, show_warnings
 from bulkhead.errors import BulkheadError, InvalidArgument
 from bulkhead.launch import Server, access, find_tritonserver, traces
 from bulkhead.launch.gateway import Gateway
+from bulkhead.launch.healer import Healer
+from bulkhead.launch.healing_mark import HealingMark
 from bulkhead.launch.ports import claim_ports, reachable
-from bulkhead.values import number
+from bulkhead.values import integer, number
 
 
 def main(arguments: list[str]) -> None:
@@ -61,17 +64,12 @@ def main(arguments: list[str]) -> None:
     signals = _Signals()
     try:
         _load(server, gateway, models, signals)
-        serve_output.summarize(server, gateway, restricted)
-        log.start_serving()
-        while not signals.received:
-            if server.process.poll() is not None:
-                raise server.exit_error()
-            for name in server.take_dead_models():
-                say(f"{name}: its Python stub has died, and Triton does not restart it. Restart the server.")
-            if gateway and (status := gateway.status) is not None:
-                gateway.restart()
-                say(f"The gateway ended with status {status}, and starts again.")
-            time.sleep(0.2)
+        healer = Healer(server, options.max_reloads, options.max_server_restarts, options.heal_backoff_s)
+        with contextlib.closing(healer):
+            serve_output.summarize(server, gateway, restricted)
+            _watch(healer, gateway, HealingMark(ports["metrics"]), log, signals)
+            if healer.server_is_down:
+                raise KeyboardInterrupt
         signals.raise_if_interrupted()
         say(f"Stopping: open streams have {exit_timeout_s:g} s to finish. Ctrl-C ends them now.")
         if gateway:
@@ -134,6 +132,20 @@ def _load(
         progress.clear()
 
 
+def _watch(
+    healer: Healer, gateway: Gateway | None, mark: HealingMark, log: serve_output.LogFilter, signals: _Signals
+) -> None:
+    """Until a signal comes."""
+    while not signals.received:
+        healer.poll()
+        mark.set(healer.is_healing)
+        log.set_serving(not healer.server_is_down)
+        if gateway and (status := gateway.status) is not None:
+            gateway.restart()
+            say(f"The gateway ended with status {status}, and starts again.")
+        time.sleep(0.03 if healer.is_healing else 0.1)
+
+
 def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = Parser("serve", usage="%(prog)s TARGET [options] [--SETTING VALUE ...] [-- tritonserver flags]")
     parser.add_argument("target", metavar="TARGET", help="a hub id, a model folder or a model repository")
@@ -149,11 +161,22 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         action=argparse.BooleanOptionalAction,
         help=f"ask for ${access.KEY_VARIABLE} on Triton's control calls (default: when beyond loopback)",
     )
+    for flag, what in (
+        ("--max-reloads", "heal a model whose stub has died or is stuck"),
+        ("--max-server-restarts", "restart a tritonserver that has died or is frozen"),
+    ):
+        line = f"how often in 10 minutes to {what}, before serve exits; 0 never does (default: %(default)s)"
+        parser.add_argument(flag, default=5, metavar="N", help=line)
+    line = "the wait before a second try in a row, which doubles for later ones (default: %(default)s)"
+    parser.add_argument("--heal-backoff-s", default=1, metavar="SECONDS", help=line)
     parser.add_argument("--verbose", action="store_true", help="show all of Triton's log")
     parser.add_settings()
     split = arguments.index("--") if "--" in arguments else len(arguments)
     options = parser.parse(arguments[:split])
     options.flags = arguments[split + 1 :]
+    options.max_reloads = integer(0)("--max-reloads", options.max_reloads)
+    options.max_server_restarts = integer(0)("--max-server-restarts", options.max_server_restarts)
+    options.heal_backoff_s = number(0, 3600)("--heal-backoff-s", options.heal_backoff_s)
     return options
 
 

@@ -62,8 +62,9 @@ class LogFilter:
             if self._shows_plain_lines and line and not line.startswith("Signal ("):
                 say(line)
 
-    def start_serving(self) -> None:
-        self._serving = self._shows_plain_lines = True
+    def set_serving(self, serving: bool) -> None:
+        if serving != self._serving:
+            self._serving = self._shows_plain_lines = serving
 
 
 def summarize(server: Server, gateway: Gateway | None, restricted: bool) -> None:

@@ -11,6 +11,7 @@ from bulkhead.errors import InvalidArgument
 KEY_VARIABLE = "BULKHEAD_ADMIN_KEY"
 KEY_HEADER = "admin-key"
 RESTRICTED = "model-repository,shared-memory,logging,trace"
+HTTP_RESTRICTION, GRPC_RESTRICTION = "--http-restricted-api", "--grpc-restricted-protocol"
 
 
 def is_loopback(host: str) -> bool:
@@ -26,7 +27,7 @@ def restriction_flags() -> list[str]:
     if not re.fullmatch(r"[\w.~+/-]+", key, re.ASCII):
         raise InvalidArgument(f"{KEY_VARIABLE} may hold only letters, digits and the signs _ . ~ + / -")
     rule = f"{RESTRICTED}:{KEY_HEADER}={key}"
-    return [f"--http-restricted-api={rule}", f"--grpc-restricted-protocol={rule}"]
+    return [f"{HTTP_RESTRICTION}={rule}", f"{GRPC_RESTRICTION}={rule}"]
 
 
 def admin_headers() -> dict[str, str]:
@@ -35,7 +36,7 @@ def admin_headers() -> dict[str, str]:
     return {KEY_HEADER: key} if key else {}
 
 
-def headers_for(flags: Sequence[str]) -> dict[str, str]:
-    """The headers that open every gRPC call of a tritonserver with these flags."""
-    rules = re.findall(r"--grpc-restricted-protocol[=\n][^:\n]*:([^=\n]+)=(.*)", "\n".join(flags))
+def headers_for(flags: Sequence[str], restriction: str) -> dict[str, str]:
+    """The headers that open the calls which these flags of a tritonserver restrict with that one."""
+    rules = re.findall(rf"{restriction}[=\n][^:\n]*:([^=\n]+)=(.*)", "\n".join(flags))
     return dict(rules)

@@ -8,13 +8,23 @@ _ERROR = re.compile(r"^E\d{4} |^error: |error while loading|unrecognized option|
 # A machine with no GPU always logs these errors, and they are never the cause.
 _NO_GPU = re.compile(r"CudaDriverHelper has not been initialized|Failed to initialize NVML")
 _CAUGHT = re.compile(r"Signal \((\d+)\) received")
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _NAMES = {each.value: each.name for each in signal.Signals}
+
+
+def describe_status(status: int) -> str:
+    return f"was killed by {_name(-status)}" if status < 0 else f"exited with status {status}"
+
+
+def caught_stop_signal(line: str) -> bool:
+    """Whether this line of Triton's log says that somebody has told it to stop."""
+    return bool((caught := _CAUGHT.match(line)) and int(caught[1]) in STOP_SIGNALS)
 
 
 def describe_exit(status: int, log: Iterable[str]) -> str:
     lines = [line.strip() for line in log if line.strip() and not _NO_GPU.search(line)]
     if status < 0:
-        return f"it was killed by {_name(-status)}" + (
+        return f"it {describe_status(status)}" + (
             "; if nobody sent that, look in the kernel's log for a lack of memory"
             if -status == signal.SIGKILL
             else ""

@@ -1,6 +1,7 @@
 """A private folder and a process group that do not outlive this process, however it ends."""
 
 import contextlib
+import os
 import subprocess
 import tempfile
 import time
@@ -29,6 +30,19 @@ class ProcessScope:
         )
         self.process_group = self._reaper.pid
 
+    def members(self) -> list[psutil.Process]:
+        """All that run in the group, also those whose parent has died."""
+        found = []
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.Error):
+                if pid != self.process_group == os.getpgid(pid):
+                    found.append(psutil.Process(pid))
+        return found
+
+    def remove_region(self, name: str) -> None:
+        if name.startswith(self.shm_prefix):
+            Path("/dev/shm", name).unlink(missing_ok=True)
+
     def close(self, processes: list[psutil.Process]) -> None:
         """Remove everything, and wait for these processes, of which some may have left the group."""
         for process in processes:
@@ -36,9 +50,13 @@ class ProcessScope:
                 process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._reaper.communicate(timeout=_EXIT_TIMEOUT_S)
-        deadline = time.monotonic() + _EXIT_TIMEOUT_S
-        while any(map(is_alive, processes)) and time.monotonic() < deadline:
-            time.sleep(0.01)
+        await_exit(processes)
+
+
+def await_exit(processes: list[psutil.Process]) -> None:
+    deadline = time.monotonic() + _EXIT_TIMEOUT_S
+    while any(map(is_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def is_alive(process: psutil.Process) -> bool:

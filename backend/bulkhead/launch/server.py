@@ -1,8 +1,6 @@
 """Starts one tritonserver process, waits until it is ready, reads its log, and stops it."""
 
 import contextlib
-import http.client
-import json
 import math
 import re
 import socket
@@ -10,20 +8,22 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 import psutil
 
 from bulkhead.errors import BulkheadError, DeadlineExceeded, Unavailable, error_for
-from bulkhead.launch.exit_cause import describe_exit
+from bulkhead.launch import access
+from bulkhead.launch.exit_cause import STOP_SIGNALS, caught_stop_signal, describe_exit
+from bulkhead.launch.http_queries import HttpQueries
 from bulkhead.launch.installation import find_tritonserver
 from bulkhead.launch.layout import make_backend_directory, write_model
 from bulkhead.launch.ports import claim_ports, reachable
-from bulkhead.launch.process_scope import ProcessScope, is_alive
+from bulkhead.launch.process_scope import ProcessScope, await_exit, is_alive
 from bulkhead.server.control import control_mode
-from bulkhead.server.launcher_channel import FOLDER_VARIABLE, LauncherChannel, LoadReport
+from bulkhead.server.launcher_channel import FOLDER_VARIABLE, HealNotice, LauncherChannel, LoadReport
 
 _LOG_LINES = 20_000
 _CLOSE_S = 5.0
@@ -32,6 +32,8 @@ _FLUSH_S = 0.2
 """Time for Triton to send the last responses."""
 _EXIT_S = 2.5
 """Triton checks once a second whether its models are unloaded. Only an idle connection delays it more."""
+_EXPLICIT = "--model-control-mode=explicit"
+_ON, _OFF = "true|1|on", "false|0|off"
 _UNLOADED = re.compile(r"successfully unloaded '(.*)' version (\d+)")
 
 
@@ -64,10 +66,12 @@ class Server:
         self.grpc_address = reachable(host, self.ports["grpc"])
         self.metrics_address = reachable(host, self.ports["metrics"])
         self.exit_timeout_s = exit_timeout_s
+        headers = access.headers_for(flags, access.HTTP_RESTRICTION)
+        self.queries = HttpQueries(self.http_address, self.metrics_address, headers)
         self._installation = find_tritonserver()
         self._models = models
         self._explicit = explicit
-        self._overrides = dict(overrides or {})
+        self.overrides = dict(overrides or {})
         self._flags = list(flags)
         self._env = dict(env or {})
         self._ready_timeout_s = ready_timeout_s
@@ -75,7 +79,8 @@ class Server:
         self._lines: deque[str] = deque(maxlen=_LOG_LINES)
         self._scope: ProcessScope | None = None
         self._dead: set[str] = set()
-        self._killed_here = False
+        self._heals = HealNotice()
+        self._killed_here = self._caught_stop_signal = False
         self._other_models: set[tuple[str, str]] = set()
         """In a drain, the names and versions of other backends' models that have yet to unload."""
 
@@ -98,17 +103,40 @@ class Server:
 
     def loaded(self) -> list[LoadReport]:
         """The Bulkhead models that are loaded now."""
-        return self._launcher_channel.loaded()
+        return self.channel.loaded()
 
-    def take_dead_models(self) -> list[str]:
-        """Models whose stub has died since the last call. Before release 26.01, Triton calls them ready."""
+    def take_dead_stubs(self) -> list[LoadReport]:
+        """Those that have died since the last call. Before release 26.01, Triton calls their models ready."""
         not_running = [report for report in self.loaded() if not _is_running(report.stub_pid)]
         # A stub that exits normally withdraws its report first.
         dead = [report for report in not_running if report in self.loaded()]
         for report in dead:
-            self._launcher_channel.withdraw_loaded(report.stub_pid)
+            self.channel.withdraw_loaded(report.stub_pid)
             self._dead.add(report.name)
-        return [report.name for report in dead]
+        return dead
+
+    def remove_stub_files(self, dead: LoadReport) -> None:
+        """Triton never removes the region of a stub that died with requests open."""
+        self.channel.remove_files(dead.stub_pid)
+        if self._scope:
+            self._scope.remove_region(dead.shm_region)
+
+    def await_orphans(self) -> None:
+        """The kernel kills a dead stub's ranks. Their memory is free only once they have gone."""
+        orphans = set(self._scope.members() if self._scope else []).difference(self.processes())
+        await_exit([each for each in orphans if _name(each).startswith("bulkhead-")])
+
+    def post_heals(self, notice: HealNotice) -> None:
+        """It holds for later starts too."""
+        self._heals = notice
+        if self._scope:
+            self.channel.post_heals(notice)
+
+    def control_headers(self) -> dict[str, str] | None:
+        """What a load over gRPC needs. None if the flags allow none."""
+        if not self._is_explicit or self._has_flag("allow-grpc", _OFF) or self._has_flag("grpc-use-ssl", _ON):
+            return None
+        return access.headers_for(self._flags, access.GRPC_RESTRICTION)
 
     def processes(self) -> list[psutil.Process]:
         """The server and all that it has started."""
@@ -117,8 +145,11 @@ class Server:
         except psutil.NoSuchProcess:
             return []
 
-    def start(self) -> None:
-        """Start the process, without waiting for its models."""
+    def start(self, models: Collection[str] | None = None) -> None:
+        """Start the process, without waiting. In explicit mode, `models` wins over the flags' choice."""
+        self._lines.clear()
+        self._dead.clear()
+        self._killed_here = self._caught_stop_signal = False
         self._scope = scope = ProcessScope()
         self.repository = scope.folder / "repository"
         if isinstance(self._models, Path):
@@ -129,14 +160,15 @@ class Server:
             for name, settings in self._models.items():
                 write_model(self.repository, name, settings)
         make_backend_directory(self._installation, scope.folder / "backends")
-        self._launcher_channel = LauncherChannel(scope.folder / "launcher")
-        self._launcher_channel.folder.mkdir()
-        self._launcher_channel.post_overrides(self._overrides)
+        self.channel = LauncherChannel(scope.folder / "launcher")
+        self.channel.folder.mkdir()
+        self.channel.post_overrides(self.overrides)
+        self.channel.post_heals(self._heals)
         self.process = subprocess.Popen(
-            self._command(scope),
+            self._command(scope, models),
             env={
                 **self._installation.environment(),
-                FOLDER_VARIABLE: str(self._launcher_channel.folder),
+                FOLDER_VARIABLE: str(self.channel.folder),
                 **self._env,
             },
             stdin=subprocess.DEVNULL,
@@ -151,19 +183,30 @@ class Server:
     def wait_until_ready(self, tick: Callable[[], object] = lambda: None) -> None:
         """Raises the cause if a model does not load."""
         deadline = time.monotonic() + self._ready_timeout_s
-        # Told not to exit on an error, Triton serves the models that did load and never turns ready.
-        tolerant = bool(re.search(r"--exit-on-error[= ](false|0|off)", " ".join(self._flags), re.IGNORECASE))
-        while not (self._is_healthy("live" if tolerant else "ready") and self._metrics_port_is_open()):
-            ended = self.process.poll() is not None
-            # A model that fails as the server is killed is not the cause.
-            if not tolerant and not self.was_killed and (failed := self._launcher_channel.failed()):
-                raise error_for(failed.code, f"model {failed.name} did not load: {failed.reason}")
-            if ended:
-                raise self.exit_error()
+        while not self.check_ready():
             if time.monotonic() > deadline:
                 raise DeadlineExceeded(f"tritonserver was not ready after {self._ready_timeout_s:g} s")
             tick()
             time.sleep(0.03)
+
+    def check_ready(self) -> bool:
+        """Whether it has started. Raises the cause if it never will."""
+        # Told not to exit on an error, Triton serves the models that did load and never turns ready.
+        tolerant = self._has_flag("exit-on-error", _OFF)
+        if self.queries.is_healthy("live" if tolerant else "ready") and self._metrics_port_is_open():
+            return True
+        ended = self.process.poll() is not None
+        # A model that fails as the server is killed is not the cause.
+        if not tolerant and not self.was_killed and (failed := self.channel.failed()):
+            raise error_for(failed.code, f"model {failed.name} did not load: {failed.reason}")
+        if ended:
+            raise self.exit_error()
+        return False
+
+    @property
+    def was_told_to_stop(self) -> bool:
+        """Whether the process has got SIGTERM or SIGINT, however it then ends."""
+        return self._caught_stop_signal or -(self.process.poll() or 0) in STOP_SIGNALS
 
     @property
     def was_killed(self) -> bool:
@@ -182,7 +225,7 @@ class Server:
         """Refuse new requests and let open ones finish. At the exit timeout the rest get an error."""
         deadline = time.monotonic() + self.exit_timeout_s
         self._other_models = self._other_backends_models()
-        self._launcher_channel.post_drain(deadline)
+        self.channel.post_drain(deadline)
         self.process.terminate()
         self._await_engines(self.exit_timeout_s + _CLOSE_S, tick)
         # Only Triton knows whether a model of another backend still has work.
@@ -192,7 +235,7 @@ class Server:
         ):
             tick()
             time.sleep(0.02)
-        self.take_dead_models()
+        self.take_dead_stubs()
         if self._dead:
             # Triton holds a dead stub's streams open, and their clients wait for as long as it lives.
             self._killed_here = self.process.poll() is None
@@ -200,25 +243,36 @@ class Server:
 
     def stop(self) -> None:
         """End everything now. Open streams get an error, and no process or file is left."""
+        processes = self.processes() if hasattr(self, "_reader") else []
+        try:
+            if self._scope and processes and self.process.poll() is None and self.loaded():
+                self.channel.post_drain(0.0)
+                self._await_engines(_CLOSE_S)
+                time.sleep(_FLUSH_S)
+        finally:
+            self.kill(processes)
+
+    def kill(self, known: Sequence[psutil.Process] = ()) -> None:
+        """As `stop`, but streams only lose their connections. It can be started again on the same ports."""
         scope, self._scope = self._scope, None
         if scope is None:
             return
         if not hasattr(self, "_reader"):
             scope.close([])
             return
-        processes = self.processes()
-        try:
-            if self.process.poll() is None and self.loaded():
-                self._launcher_channel.post_drain(0.0)
-                self._await_engines(_CLOSE_S)
-                time.sleep(_FLUSH_S)
-        finally:
-            scope.close(processes + self.processes())
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(_CLOSE_S)
-            self._reader.join(1)
+        scope.close([*known, *self.processes(), *scope.members()])
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_CLOSE_S)
+        self._reader.join(1)
 
-    def _command(self, scope: ProcessScope) -> list[str]:
+    @property
+    def _is_explicit(self) -> bool:
+        return control_mode([_EXPLICIT] * self._explicit + self._flags) == "explicit"
+
+    def _has_flag(self, name: str, values: str) -> bool:
+        return bool(re.search(rf"--{name}[= ]({values})", " ".join(self._flags), re.IGNORECASE))
+
+    def _command(self, scope: ProcessScope, models: Collection[str] | None) -> list[str]:
         command = [
             str(self._installation.binary),
             f"--model-repository={self.repository}",
@@ -231,15 +285,23 @@ class Server:
             host = f"[{self.host}]" if name == "grpc" and ":" in self.host else self.host
             command += [f"--{name}-address={host}", f"--{name}-port={port}"]
         if self._explicit:
-            command.append("--model-control-mode=explicit")
-        command += self._flags
-        if control_mode(command) == "explicit" and not any(f.startswith("--load-model") for f in self._flags):
-            command.append("--load-model=*")
-        return command
+            command.append(_EXPLICIT)
+        if not self._is_explicit:
+            return command + self._flags
+        if models is None:
+            chosen = any(flag.startswith("--load-model") for flag in self._flags)
+            return command + self._flags + ([] if chosen else ["--load-model=*"])
+        pairs = zip(["", *self._flags], self._flags, strict=False)
+        command += [f for before, f in pairs if before != "--load-model" and not f.startswith("--load-model")]
+        return command + [f"--load-model={name}" for name in sorted(models) if self._may_find(name)]
+
+    def _may_find(self, model: str) -> bool:
+        """One whose folder has been removed would keep all the others from starting."""
+        return (self.repository / model).is_dir() or self._has_flag("model-(repository|store)", ".")
 
     def _metrics_port_is_open(self) -> bool:
         """Triton opens this port a moment after the others."""
-        if re.search(r"--allow-metrics[= ](false|0|off)", " ".join(self._flags), re.IGNORECASE):
+        if self._has_flag("allow-metrics", _OFF):
             return True
         host, _, port = self.metrics_address.rpartition(":")
         try:
@@ -248,26 +310,11 @@ class Server:
             return False
         return True
 
-    def _is_healthy(self, probe: str) -> bool:
-        return self._get(f"/v2/health/{probe}") is not None
-
-    def _get(self, path: str) -> bytes | None:
-        with contextlib.closing(http.client.HTTPConnection(self.http_address, timeout=2)) as connection:
-            try:
-                connection.request("GET", path)
-                response = connection.getresponse()
-                return response.read() if response.status == 200 else None
-            except (OSError, http.client.HTTPException):
-                return None
-
     def _other_backends_models(self) -> set[tuple[str, str]]:
         """Those that are loaded. If Triton does not answer, every folder counts, with an unknown version."""
         ours = {report.name for report in self.loaded()} | self._dead
-        if (statistics := self._get("/v2/models/stats")) is None:
+        if (found := self.queries.served_models()) is None:
             found = {(entry.name, "") for entry in self.repository.iterdir() if entry.is_dir()}
-        else:
-            listed = json.loads(statistics.decode(errors="replace"))["model_stats"]
-            found = {(model["name"], model["version"]) for model in listed}
         return {(name, version) for name, version in found if name not in ours}
 
     def _await_engines(self, timeout_s: float, tick: Callable[[], object] = lambda: None) -> None:
@@ -284,6 +331,7 @@ class Server:
             for raw in pipe:
                 line = raw.decode(errors="replace")
                 self._lines.append(line)
+                self._caught_stop_signal |= caught_stop_signal(line)
                 # Only the log shows this: the ports are closed, and with a dead stub Triton never exits.
                 if self._other_models and (unloaded := _UNLOADED.search(line)):
                     self._other_models.discard((unloaded[1], unloaded[2]))
@@ -291,6 +339,13 @@ class Server:
                     # A closed terminal must not stop the reading: a full pipe would block the server.
                     with contextlib.suppress(OSError, UnicodeError):
                         self._on_line(line)
+
+
+def _name(process: psutil.Process) -> str:
+    try:
+        return process.name()
+    except psutil.Error:
+        return ""
 
 
 def _is_running(pid: int) -> bool:

@@ -11,7 +11,10 @@ import os
 import re
 import socket
 import time
+from collections.abc import Iterable
 from pathlib import Path
+
+from bulkhead.server.launcher_channel import GaugeKey, LauncherChannel
 
 
 def _digest(*parts: object) -> str:
@@ -29,8 +32,11 @@ def _bind(name: str) -> socket.socket | None:
 
 
 class InstanceLease:
-    def __init__(self, model: str, version: str, instance: str | None) -> None:
+    def __init__(
+        self, model: str, version: str, instance: str | None, launcher: LauncherChannel | None = None
+    ) -> None:
         """`instance` tells a copy's instances apart, if it has several."""
+        self.version, self.instance, self._launcher = version, instance, launcher
         self._model = f"bulkhead-{_digest(os.stat('/proc/self/ns/pid').st_ino, os.getppid(), model)}"
         self._version, self._instance = _digest(version), _digest(instance)
         self._name = f"{self._model}-{self._version}-{self._instance}"
@@ -71,6 +77,14 @@ class InstanceLease:
         """One stub at a time holds this lock, and only that one exports the model's gauges."""
         self._gauge_lock = self._gauge_lock or _bind(self._name)
         return self._gauge_lock is not None
+
+    def note_gauges(self, keys: Iterable[GaugeKey]) -> None:
+        """The holder of the lock says which series it has, since they stay on the page if it dies."""
+        if self._launcher and self._gauge_lock:
+            self._launcher.post_gauges(self._name, list(keys))
+
+    def noted_gauges(self) -> list[GaugeKey]:
+        return self._launcher.gauges(self._name) if self._launcher else []
 
     def unlock_gauges(self) -> None:
         if self._gauge_lock:

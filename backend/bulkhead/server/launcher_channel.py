@@ -5,8 +5,10 @@ nothing until the last stream has ended.
 """
 
 import os
+import signal
+import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -15,6 +17,11 @@ from bulkhead.engine.core.stats import ModelInfo
 FOLDER_VARIABLE = "BULKHEAD_NOTICES"
 LOG_MARK = "[bulkhead]"
 """Starts each of our lines in Triton's log."""
+DUMP_SIGNAL = signal.SIGUSR2
+"""Makes a stub write its threads' stacks."""
+_MAX_STACKS_BYTES = 1 << 16
+
+GaugeKey = tuple[str, tuple[tuple[str, str], ...]]
 
 
 class LoadReport(msgspec.Struct):
@@ -22,7 +29,33 @@ class LoadReport(msgspec.Struct):
     stub_pid: int
     info: ModelInfo
     standby: bool
-    max_pooled_tokens: int | None = None
+    max_pooled_tokens: int | None
+    version: str
+    instance: str | None
+    started: float
+    """By `time.monotonic`."""
+    hang_timeout_s: float
+    incident_dir: str
+    shm_region: str
+    """The one through which it speaks with Triton."""
+
+
+class Vitals(NamedTuple):
+    """A byte each."""
+
+    beat: int = 0
+    """Changes as long as the stub's threads can run."""
+    busy: int = 0
+    """Whether a request may be open."""
+    stuck: int = 0
+    """Whether its engine's loop is stuck, and it waits to be reloaded."""
+
+
+class HealNotice(msgspec.Struct):
+    reloads: bool = False
+    """Whether the launcher reloads a model whose loop is stuck."""
+    counts: dict[str, int] = {}
+    """How often it has had to bring each model back."""
 
 
 class FailureReport(msgspec.Struct):
@@ -53,6 +86,41 @@ class LauncherChannel:
     def drain_deadline(self) -> float | None:
         return next(iter(self._read("drain", float)), None)
 
+    def post_heals(self, notice: HealNotice) -> None:
+        self._post("heals", notice)
+
+    def heals(self) -> HealNotice:
+        return next(iter(self._read("heals", HealNotice)), HealNotice())
+
+    def post_gauges(self, owner: str, keys: list[GaugeKey]) -> None:
+        """For the next stub in this one's place."""
+        self._post(f"{owner}.gauges", keys)
+
+    def gauges(self, owner: str) -> list[GaugeKey]:
+        return next(iter(self._read(f"{owner}.gauges", list[GaugeKey])), [])
+
+    def vitals_path(self, stub_pid: int) -> Path:
+        return self.folder / f"{stub_pid}.vitals"
+
+    def vitals(self, stub_pid: int) -> Vitals | None:
+        try:
+            return Vitals(*self.vitals_path(stub_pid).read_bytes())
+        except FileNotFoundError:
+            return None
+
+    def stacks_path(self, stub_pid: int) -> Path:
+        return self.folder / f"{stub_pid}.stacks"
+
+    def stacks(self, stub_pid: int) -> str:
+        try:
+            return self.stacks_path(stub_pid).read_bytes()[-_MAX_STACKS_BYTES:].decode(errors="replace")
+        except FileNotFoundError:
+            return ""
+
+    def remove_files(self, stub_pid: int) -> None:
+        for path in self.folder.glob(f"{stub_pid}.*"):
+            path.unlink(missing_ok=True)
+
     def post_loaded(self, report: LoadReport) -> None:
         self._post(f"{report.stub_pid}.loaded", report)
 
@@ -70,7 +138,7 @@ class LauncherChannel:
         return next(iter(self._read("failed", FailureReport)), None)
 
     def _post(self, name: str, value: object) -> None:
-        draft = self.folder / f"{os.getpid()}.draft"
+        draft = self.folder / f"{os.getpid()}.{threading.get_ident()}.draft"
         draft.write_bytes(msgspec.json.encode(value))
         draft.replace(self.folder / name)
 

@@ -55,11 +55,9 @@ class GaugeSeries:
             return self.close()
         if not self._lease.try_lock_gauges():
             return
-        for key in self._series.keys() - values.keys():
-            del self._series[key], self._values[key]
+        if self._series.keys() != values.keys():
+            self._replace_series(set(values))
         for key, value in values.items():
-            if key not in self._series:
-                self._series[key] = _create(key, self._help, self._labels, pb_utils.MetricFamily.GAUGE)
             if self._values.get(key) != value:
                 self._series[key][1].set(value)
                 self._values[key] = value
@@ -67,7 +65,19 @@ class GaugeSeries:
     def close(self) -> None:
         self._series.clear()
         self._values.clear()
+        self._lease.note_gauges(())
         self._lease.unlock_gauges()
+
+    def _replace_series(self, keys: set[SeriesKey]) -> None:
+        # To delete a series that a dead stub has left, this stub must first create it too.
+        held = keys | {SeriesKey(*key) for key in self._lease.noted_gauges() if key[0] in self._help}
+        self._lease.note_gauges(held)
+        for key in held - self._series.keys():
+            self._series[key] = _create(key, self._help, self._labels, pb_utils.MetricFamily.GAUGE)
+        for key in self._series.keys() - keys:
+            del self._series[key]
+            self._values.pop(key, None)
+        self._lease.note_gauges(keys)
 
 
 def _create(

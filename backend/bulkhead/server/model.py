@@ -86,7 +86,7 @@ class TritonPythonModel:
         instance: str | None = None
         if instance_group.count_instances(model_config) > 1:
             instance = args["model_instance_name"] + (f"_gpu{device_id}" if kind == "GPU" else "")
-        lease = InstanceLease(name, version, instance)
+        lease = InstanceLease(name, version, instance, launcher)
         try:
             self._reporter = MetricsReporter({"model": name, "version": version}, instance, lease)
         except pb_utils.TritonModelException as error:

@@ -14,14 +14,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import psutil
 import triton_python_backend_utils as pb_utils
 
 from bulkhead.engine.engine import Engine
 from bulkhead.engine.engine_thread import STUCK
 from bulkhead.errors import BulkheadError, Unavailable, error_for
+from bulkhead.files import path_text
 from bulkhead.machine import return_free_memory
 from bulkhead.server import control, responses
 from bulkhead.server.connection import TritonConnection
+from bulkhead.server.heartbeat import Heartbeat
 from bulkhead.server.inputs import DescribeRequest, PoolingRequest, TokenizeRequest, read_request
 from bulkhead.server.instance_lease import InstanceLease
 from bulkhead.server.launcher_channel import LauncherChannel, LoadReport
@@ -31,6 +34,7 @@ from bulkhead.server.response_sender import ResponseSender
 from bulkhead.server.service_state import ServiceState, ServiceStateMachine
 from bulkhead.server.stream import Stream
 from bulkhead.settings import Settings
+from bulkhead.supervisor.incidents.reports import incident_folder
 
 log = logging.getLogger("bulkhead")
 
@@ -76,12 +80,13 @@ class Service:
         rate = _SENDS_PER_CORE_S * len(os.sched_getaffinity(0)) if info.device == "cpu" else _SENDS_PER_S
         self._response_sender = ResponseSender(min(rate, _SENDS_PER_S), settings.max_num_seqs)
         self._monitor = threading.Thread(target=self._run_monitor, name="bulkhead-monitor", daemon=True)
+        self._heartbeat: Heartbeat | None = None
         try:
             lease.begin()
             self._report_metrics()
             if launcher:
-                cut = self._run.engine.max_pooled_tokens
-                launcher.post_loaded(LoadReport(name, os.getpid(), info, settings.standby, cut))
+                self._heartbeat = Heartbeat(launcher)
+                launcher.post_loaded(self._load_report())
             self._monitor.start()
         except BaseException:
             self.close()
@@ -95,6 +100,8 @@ class Service:
         """Hand the request to the engine, or refuse it. Refusing here slows a flood to the rate of sends."""
         sender = request.get_response_sender()
         with self._submit_lock:
+            if self._heartbeat:
+                self._heartbeat.set_busy(True)
             try:
                 if self._machine.state is ServiceState.SERVING:
                     self._dispatch(request, sender)
@@ -118,6 +125,24 @@ class Service:
         self._response_sender.close(1.0)
         if self._launcher:
             self._launcher.withdraw_loaded(os.getpid())
+        if self._heartbeat:
+            self._heartbeat.close()
+
+    def _load_report(self) -> LoadReport:
+        engine, settings = self._run.engine, self._settings
+        return LoadReport(
+            name=self._name,
+            stub_pid=os.getpid(),
+            info=engine.info,
+            standby=settings.standby,
+            max_pooled_tokens=engine.max_pooled_tokens,
+            version=self._lease.version,
+            instance=self._lease.instance,
+            started=time.monotonic(),
+            hang_timeout_s=settings.hang_timeout_s,
+            incident_dir=path_text(incident_folder(settings.incident_dir)),
+            shm_region=path_text(psutil.Process().cmdline()[2]),
+        )
 
     def _dispatch(self, request: Any, sender: Any) -> None:
         parsed, engine = read_request(request), self._run.engine
@@ -184,6 +209,7 @@ class Service:
                 self._report_metrics()
                 if closed or self._drain_if_asked():
                     return
+                self._note_if_idle()
                 if self._machine.state is ServiceState.SERVING:
                     self._check_engine()
                 if self._machine.state is ServiceState.FAILED:
@@ -202,6 +228,11 @@ class Service:
             self._reporter.report(run.engine.stats(), run.num_invalid)
             self._reporter.observe(records)
         self._reported_run = run
+
+    def _note_if_idle(self) -> None:
+        with self._submit_lock:
+            if self._heartbeat and self._response_sender.flush(0):
+                self._heartbeat.set_busy(False)
 
     def _check_engine(self) -> None:
         run = self._run
@@ -235,6 +266,9 @@ class Service:
         if self._lease.is_superseded():
             log.error("The copy that failed had been replaced already, so the model stays loaded")
             self._move_to(ServiceState.UNLOADING)
+        elif self._heartbeat and self._launcher_reloads():
+            self._move_to(ServiceState.UNLOADING)
+            self._heartbeat.ask_for_reload()
         elif control.may_unload() and not self._lease.has_later_version() and self._request_unload():
             self._move_to(ServiceState.UNLOADING)
         elif self._move_to(ServiceState.RESTARTING):
@@ -247,6 +281,10 @@ class Service:
                 self._machine.error.reason,
             )
             threading.Thread(target=self._cold_start, name="bulkhead-cold-start", daemon=True).start()
+
+    def _launcher_reloads(self) -> bool:
+        """A new stub mends a stuck loop. It does not mend ranks that could not be recovered."""
+        return self._machine.error.reason == STUCK and bool(self._launcher and self._launcher.heals().reloads)
 
     def _request_unload(self) -> bool:
         log.error("The model unloads itself; load it again once the cause is mended")

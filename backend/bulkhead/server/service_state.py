@@ -12,7 +12,7 @@ class ServiceState(Enum):
     FAILED = auto()
     """The engine has failed, and its open requests are being sent their errors."""
     UNLOADING = auto()
-    """Triton will finalize this copy: it was asked to, or a newer copy has replaced this one."""
+    """Triton will finalize this copy: it or the launcher was asked to, or a newer copy has replaced it."""
     RESTARTING = auto()
     """The model cannot be unloaded, so new engines are started until one loads."""
     DRAINING = auto()
