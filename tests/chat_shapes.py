@@ -9,9 +9,9 @@ import tokenizers
 
 from bulkhead import SamplingParams
 from bulkhead.client import Chunk
+from bulkhead.client.cards import ModelCard
 from bulkhead.engine.inputs import preprocessor
 from bulkhead.engine.inputs.chat.detection import special_markers
-from bulkhead.gateway.catalog import ModelCard
 from bulkhead.gateway.tools.pieces import Arguments, CallStart, Reasoning, Text
 from bulkhead.gateway.tools.plan import plan_chat
 from tests.vocabularies import open_preprocessor, prepare, write_byte_level

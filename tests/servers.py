@@ -66,7 +66,7 @@ class Triton(Server):
 
     def __init__(self, models, **options):
         super().__init__(models, **options)
-        self.client = Client(self.grpc_address, timeout_s=120)
+        self.client = Client(self.grpc_address, timeout_s=120, resume=False)
 
     def __exit__(self, kind, *rest):
         super().__exit__(kind, *rest)
@@ -169,7 +169,7 @@ class Serve:
         found = dict(re.findall(r"^  (HTTP|gRPC|metrics) +(?:http://)?([^/\s]+)", self.output, re.MULTILINE))
         self.http_address, self.grpc_address = found["HTTP"], found["gRPC"]
         self.metrics_address = found["metrics"]
-        self.client = Client(self.grpc_address, timeout_s=120)
+        self.client = Client(self.grpc_address, timeout_s=120, resume=False)
         return self
 
     def __exit__(self, *exception):

@@ -1,34 +1,45 @@
-"""`bulkhead gateway`: the OpenAI-style API alone, in front of a Triton that runs elsewhere."""
+"""`bulkhead gateway`: the OpenAI-style API alone, in front of one Triton or several."""
 
-import re
 import socket
 from functools import partial
 
-from bulkhead.cli.addresses import GRPC_ADDRESS, HOST
+from bulkhead.cli.addresses import GRPC_ADDRESS, PORTS, add_address, servers
 from bulkhead.cli.arguments import Parser
 from bulkhead.cli.terminal import printable, show_warnings
 from bulkhead.errors import InvalidArgument
 from bulkhead.launch import traces
 from bulkhead.launch.api_key import KEY_VARIABLE, api_key, key_notice
 from bulkhead.launch.ports import reachable
-from bulkhead.values import number, show
+from bulkhead.values import integer, number
 
 
 def main(arguments: list[str]) -> None:
     parser = Parser("gateway", epilog=f"If ${KEY_VARIABLE} is set, clients must send it as their API key.")
-    line = "Triton's gRPC address (default: %(default)s)"
-    parser.add_argument("--server", default=GRPC_ADDRESS, metavar="HOST:PORT", help=line)
-    parser.add_argument("--host", default=HOST, help="the address to listen on (default: %(default)s)")
+    add_address(parser, "the address to listen on")
     parser.add_argument("--port", type=int, default=9000, help="default: %(default)s; 0 picks a free one")
     line = "serve only this model; may be repeated (default: every Bulkhead model)"
-    parser.add_argument("--model", action="append", default=[], metavar="NAME", help=line)
+    parser.add_argument("--model", "--name", action="append", default=[], metavar="NAME", help=line)
     line = "how long open streams may go on after SIGTERM (default: %(default)s)"
     parser.add_argument("--exit-timeout-s", default="30", metavar="SECONDS", help=line)
+    line = "send each request once, and end it with an error if its server goes down"
+    parser.add_argument("--no-resume", action="store_true", help=line)
+    line = "how long a request that was cut off waits for a server (default: %(default)s)"
+    parser.add_argument("--resume-timeout-s", default="300", metavar="SECONDS", help=line)
+    line = "requests leave a replica that has been silent this long (default: %(default)s)"
+    parser.add_argument("--silence-timeout-s", default="5", metavar="SECONDS", help=line)
     line = "send OpenTelemetry spans there, by OTLP over HTTP"
     parser.add_argument(traces.FLAG, metavar="URL", help=line)
     options = parser.parse(arguments)
-    if not re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):[0-9]{1,5}", options.server):
-        raise InvalidArgument(f"--server must be the HOST:PORT of Triton's gRPC, not {show(options.server)}")
+    # --host alone says only where to listen.
+    replicas = servers(options) if options.servers or options.grpc_port != PORTS["grpc"] else [GRPC_ADDRESS]
+    if options.openai_port is not None:
+        options.port = integer(0, 65535)("--openai-port", options.openai_port)
+    client_options = {
+        "address": replicas,
+        "resume": not options.no_resume,
+        "resume_timeout_s": number(0, 86_400)("--resume-timeout-s", options.resume_timeout_s),
+        "silence_timeout_s": number(0, 86_400, above=True)("--silence-timeout-s", options.silence_timeout_s),
+    }
     exit_timeout_s = number(0, 86_400)("--exit-timeout-s", options.exit_timeout_s)
     key, endpoint = api_key(), options.otlp_traces_endpoint
     endpoint = None if endpoint is None else traces.check_endpoint(endpoint)
@@ -38,10 +49,10 @@ def main(arguments: list[str]) -> None:
 
     with _listen(options.host, options.port) as listener:
         port = listener.getsockname()[1]
-        lines = [f"Gateway to {options.server}", f"  OpenAI   http://{reachable(options.host, port)}/v1"]
+        lines = [f"Gateway to {', '.join(replicas)}", f"  OpenAI   http://{reachable(options.host, port)}/v1"]
         summary = printable("\n".join([*lines, *key_notice(options.host, port)]))
         on_ready = partial(print, summary, flush=True)
-        run(listener, options.server, options.model, key, exit_timeout_s, on_ready, endpoint)
+        run(listener, client_options, options.model, key, exit_timeout_s, on_ready, endpoint)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -31,6 +31,14 @@ class Chunk:
     num_cached_tokens: int = field(default=0, kw_only=True)
     """Like `input_token_ids`, it comes with the first response."""
     starts_in_reasoning: bool = field(default=False, kw_only=True)
+    resume_token: str | None = field(default=None, kw_only=True, repr=False, compare=False)
+    moves: int = field(default=0, kw_only=True)
+    """How often the request has been cut off and sent again so far."""
+
+    def drop_first_only(self) -> None:
+        """A resumed stream has a first response of its own, which is not the caller's first."""
+        self.prompt_logprobs = self.first_prompt_token = self.input_token_ids = self.resume_token = None
+        self.num_cached_tokens, self.starts_in_reasoning = 0, False
 
     @property
     def text(self) -> str:
@@ -67,7 +75,7 @@ class Answer(Chunk):
             mine.logprobs += new.logprobs
             mine.finish_reason, mine.cumulative_logprob = new.finish_reason, new.cumulative_logprob
             mine.stop_reason = new.stop_reason
-        self.num_input_tokens = chunk.num_input_tokens
+        self.num_input_tokens, self.moves = chunk.num_input_tokens, chunk.moves
         if not self.chunks:
             self.starts_in_reasoning = chunk.starts_in_reasoning
             self.input_token_ids, self.num_cached_tokens = chunk.input_token_ids, chunk.num_cached_tokens

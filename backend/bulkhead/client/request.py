@@ -86,6 +86,20 @@ class Request:
         return message
 
 
+def resume_inputs(record: bytes | None) -> bytes:
+    """What makes a request's message resumable, or resumes it from `record`, encoded to follow it."""
+    message = service_pb2.ModelInferRequest()
+    # The client moves a stream off a stopping server itself, as only it knows if another can take it.
+    inputs = [("resumable", "BOOL", b"\1"), ("hand_over", "BOOL", b"\0")]
+    if record:
+        inputs.append(("resume", "BYTES", struct.pack("<I", len(record)) + record))
+    for name, datatype, data in inputs:
+        message.inputs.add(name=name, datatype=datatype, shape=[1])
+        message.raw_input_contents.append(data)
+    encoded: bytes = message.SerializeToString()
+    return encoded
+
+
 def _pooling_input(task: PoolingTask, prompt: Any, params: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     rest = {"pooling_params": dict(params)}
     check_text(prompt, task)

@@ -1,16 +1,22 @@
 """The client for threads. Each open call has a thread; for many thousands use `AsyncClient`."""
 
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import grpc
 
+from bulkhead.client.addresses import resolve
 from bulkhead.client.answer import Answer, Chunk
+from bulkhead.client.cards import PROBE_TIMEOUT_S, ModelCard, describe_request, read_card, with_tensors
+from bulkhead.client.failover import Attempt, Failover
 from bulkhead.client.pooling import PoolingCalls
+from bulkhead.client.replicas import RESUME_TIMEOUT_S, SILENCE_TIMEOUT_S, TICK_S, Replica, ReplicaTable
 from bulkhead.client.request import Request
-from bulkhead.client.wire import CHANNEL_OPTIONS, read_chunk, streaming_method, transport_error
-from bulkhead.errors import BulkheadError, Cancelled, Unavailable
+from bulkhead.client.wire import CHANNEL_OPTIONS, Connection, call_error, read_chunk
+from bulkhead.errors import BulkheadError
 
 
 class Call:
@@ -23,7 +29,7 @@ class Call:
         self.done = False
         self._changed = threading.Condition()
         self._responses = start()
-        threading.Thread(target=self._receive, args=(address,), daemon=True).start()
+        _spawn(self._receive, address)
 
     def __iter__(self) -> Iterator[Chunk]:
         seen = 0
@@ -59,29 +65,33 @@ class Call:
 
     def _receive(self, address: str) -> None:
         try:
-            for message in self._responses:
-                chunk = read_chunk(message)
+            for response in self._responses:
+                chunk = response if isinstance(response, Chunk) else read_chunk(response)
                 with self._changed:
                     self.answer.add(chunk)
                     self._changed.notify_all()
-        except BulkheadError as error:
-            self.error = error
-        except grpc.RpcError as error:
-            self.error = transport_error(error, address)
-        except grpc.FutureCancelledError:
-            self.error = Cancelled()
-        except Exception as error:
-            self.error = Unavailable(f"{address} sent a response that is not Bulkhead's: {error!r}")
+        except Exception as cause:
+            self.error = call_error(cause, address)
         with self._changed:
             self.done = True
             self._changed.notify_all()
 
 
 class Client(PoolingCalls):
-    def __init__(self, address: str = "127.0.0.1:8001", model: str = "llm", timeout_s: float = 600.0) -> None:
-        self.address, self.model, self.timeout_s = address, model, timeout_s
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
-        self._infer = streaming_method(self._channel)
+    def __init__(
+        self,
+        address: str | Sequence[str] = "127.0.0.1:8001",
+        model: str = "llm",
+        timeout_s: float = 600.0,
+        *,
+        resume: bool = True,
+        resume_timeout_s: float = RESUME_TIMEOUT_S,
+        silence_timeout_s: float = SILENCE_TIMEOUT_S,
+    ) -> None:
+        """Each address is a replica, or a name for several. Without `resume`, a request is sent only once."""
+        table = ReplicaTable(address, resume, resume_timeout_s, silence_timeout_s)
+        self.address, self.model, self.timeout_s = ",".join(table.targets), model, timeout_s
+        self._monitor = _Monitor(table)
 
     def __enter__(self) -> Self:
         return self
@@ -91,12 +101,128 @@ class Client(PoolingCalls):
 
     def submit(self, request: Request) -> Call:
         """Send the request and return at once."""
-        message = request.message(self.model)
-        return Call(lambda: self._infer(message, timeout=self.timeout_s), self.address)
+        failover = Failover(self._monitor.table, request, self.model, self.timeout_s, time.monotonic())
+        return Call(lambda: _Responses(self._monitor, failover), self.address)
 
     def generate(self, request: Request) -> Answer:
         return self.submit(request).result()
 
     def close(self) -> None:
         """Open calls are cancelled."""
-        self._channel.close()
+        self._monitor.close()
+
+
+class _Responses:
+    """A request's chunks, from all its attempts."""
+
+    def __init__(self, monitor: "_Monitor", failover: Failover) -> None:
+        self._monitor, self._failover = monitor, failover
+        self._sent: tuple[Attempt, Any] | None = None
+        # An error comes again when the responses are read.
+        with monitor.changed, suppress(BulkheadError):
+            self._send()
+
+    def __iter__(self) -> Iterator[Chunk]:
+        failover, changed = self._failover, self._monitor.changed
+        try:
+            while True:
+                with changed:
+                    while not (sent := self._sent or self._send()):
+                        changed.wait(TICK_S)
+                (attempt, call), self._sent = sent, None
+                try:
+                    for message in call:
+                        yield failover.take(read_chunk(message))
+                    return
+                except (BulkheadError, grpc.RpcError, grpc.FutureCancelledError) as cause:
+                    call.cancel()
+                    error = call_error(cause, attempt.replica.address)
+                with changed:
+                    if not failover.fail(error, time.monotonic()):
+                        return
+        finally:
+            with changed:
+                failover.close()
+
+    def cancel(self) -> None:
+        with self._monitor.changed:
+            self._failover.cancel()
+
+    def _send(self) -> tuple[Attempt, Any] | None:
+        attempt = self._failover.next_attempt(time.monotonic())
+        if attempt:
+            connection = self._monitor.connection(attempt.replica.address)
+            call = connection.infer(attempt.payload, timeout=attempt.timeout_s)
+            attempt.cancel, self._sent = call.cancel, (attempt, call)
+        self._monitor.wake(urgent=attempt is None)
+        return self._sent
+
+
+class _Monitor:
+    """The connections, and the threads that probe and resolve for the table while it is busy."""
+
+    def __init__(self, table: ReplicaTable) -> None:
+        self.table = table
+        self.changed = threading.Condition()
+        """Guards the table and its requests."""
+        self._connections: dict[str, Connection] = {}
+        self._ticking = False
+
+    def connection(self, address: str) -> Connection:
+        if address not in self._connections:
+            self._connections[address] = Connection(grpc.insecure_channel(address, CHANNEL_OPTIONS))
+        return self._connections[address]
+
+    def wake(self, urgent: bool) -> None:
+        """With `urgent`, what is due does not wait for the next tick."""
+        if self.table.closed:
+            return
+        if urgent:
+            for replica in self.table.start_probes(time.monotonic()):
+                _spawn(self._probe, replica, self.connection(replica.address))
+            if self.table.start_lookup():
+                _spawn(self._look_up)
+        if not self._ticking and self.table.is_busy:
+            self._ticking = True
+            _spawn(self._tick)
+
+    def close(self) -> None:
+        with self.changed:
+            self.table.close()
+            self.changed.notify_all()
+            connections, self._connections = self._connections, {}
+        for connection in connections.values():
+            connection.channel.close()
+
+    def _tick(self) -> None:
+        while True:
+            time.sleep(TICK_S)
+            with self.changed:
+                self.table.tick(time.monotonic())
+                self.wake(urgent=True)
+                for address in self._connections.keys() - self.table.addresses_in_use:
+                    _spawn(self._connections.pop(address).channel.close)
+                if not self.table.is_busy:
+                    self._ticking = False
+                    return
+
+    def _probe(self, replica: Replica, connection: Connection) -> None:
+        result: ModelCard | BulkheadError
+        try:
+            call = connection.infer((describe_request(replica.model), b""), timeout=PROBE_TIMEOUT_S)
+            result = with_tensors(read_card(list(call)), connection.metadata(replica.model, PROBE_TIMEOUT_S))
+        except Exception as cause:
+            result = call_error(cause, replica.address)
+        with self.changed:
+            self.table.report(replica, result, time.monotonic())
+            self.changed.notify_all()
+
+    def _look_up(self) -> None:
+        found = {name: resolve(name) for name in self.table.names}
+        with self.changed:
+            self.table.report_lookup(found, time.monotonic())
+            self.changed.notify_all()
+
+
+def _spawn(work: Callable[..., object], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, name="bulkhead-client", daemon=True).start()

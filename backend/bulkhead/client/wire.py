@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 import msgspec
-from tritonclient.grpc import service_pb2
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from bulkhead.client.answer import Chunk, Sample
 from bulkhead.errors import (
@@ -25,7 +25,9 @@ CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
-    ("grpc.max_reconnect_backoff_ms", 2000),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 400),
+    ("grpc.dns_min_time_between_resolutions_ms", 3000),
     ("grpc.use_local_subchannel_pool", 1),
 )
 LARGE_BYTES = 256 << 10
@@ -33,11 +35,14 @@ _UNAVAILABLE = re.compile(
     r"no available versions|not at ready state|is not healthy|[Ss]erver (is )?(not ready|exiting|stopping)"
 )
 
+Payload = tuple[Any, bytes]
+"""A `ModelInferRequest`, and more of its fields that are encoded already."""
+
 
 def read_chunk(message: Any) -> Chunk:
     """Decode a `ModelStreamInferResponse`, or raise the error that it carries."""
     if message.error_message:
-        raise _error_in(message.error_message)
+        raise error_in(message.error_message)
     response = message.infer_response
     raw = dict(zip([output.name for output in response.outputs], response.raw_output_contents, strict=True))
     chunk = Chunk([Sample(text) for text in _strings(raw["text_output"])])
@@ -46,9 +51,14 @@ def read_chunk(message: Any) -> Chunk:
         sample.num_tokens = count
     for sample, reason in zip(samples, _strings(raw.get("finish_reason", b"")), strict=False):
         sample.finish_reason = None if reason == "None" else reason
-    for name in raw.keys() & {"token_ids", "logprobs"}:
-        for sample, text in zip(samples, _strings(raw[name]), strict=True):
-            setattr(sample, name, _parse_list(text) or [])
+    if "token_ids" in raw:
+        for sample, text in zip(samples, _strings(raw["token_ids"]), strict=True):
+            sample.token_ids = msgspec.json.decode(text)
+    if "logprobs" in raw:
+        for sample, text in zip(samples, _strings(raw["logprobs"]), strict=True):
+            sample.logprobs = _parse_list(text) or []
+    if "resume_token" in raw:
+        chunk.resume_token = next(_strings(raw["resume_token"]))
     if "cumulative_logprob" in raw:
         for sample, (total,) in zip(
             samples, struct.iter_unpack("<f", raw["cumulative_logprob"]), strict=True
@@ -70,13 +80,43 @@ def read_chunk(message: Any) -> Chunk:
     return chunk
 
 
-def streaming_method(channel: Any) -> Any:
+class Connection:
+    """A channel to one server, for threads or for asyncio, with the calls that a client makes on it."""
+
+    def __init__(self, channel: Any) -> None:
+        self.channel = channel
+        self.infer = streaming_method(channel, _serialize)
+        self.triton = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+
+    def metadata(self, model: str, timeout_s: float) -> Any:
+        return self.triton.ModelMetadata(service_pb2.ModelMetadataRequest(name=model), timeout=timeout_s)
+
+
+def _serialize(payload: Payload) -> bytes:
+    """Protobuf joins the lists of messages that follow each other, so a large prompt is built only once."""
+    message, more = payload
+    encoded: bytes = message.SerializeToString()
+    return encoded + more
+
+
+def streaming_method(channel: Any, serialize: Any = service_pb2.ModelInferRequest.SerializeToString) -> Any:
     """`ModelStreamInfer` with one request to a call, so that each can be cancelled alone."""
     return channel.unary_stream(
         "/inference.GRPCInferenceService/ModelStreamInfer",
-        request_serializer=service_pb2.ModelInferRequest.SerializeToString,
+        request_serializer=serialize,
         response_deserializer=service_pb2.ModelStreamInferResponse.FromString,
     )
+
+
+def call_error(cause: Exception, address: str) -> BulkheadError:
+    """Translate whatever a call, or the reading of its responses, has raised."""
+    if isinstance(cause, BulkheadError):
+        return cause
+    if isinstance(cause, grpc.RpcError):
+        return transport_error(cause, address)
+    if isinstance(cause, grpc.FutureCancelledError):
+        return Cancelled()
+    return Unavailable(f"{address} sent a response that is not Bulkhead's: {cause!r}")
 
 
 def transport_error(error: Any, address: str) -> BulkheadError:
@@ -85,10 +125,12 @@ def transport_error(error: Any, address: str) -> BulkheadError:
         return Cancelled()
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return DeadlineExceeded(f"the server at {address} did not finish the request in time")
+    if error.code() == grpc.StatusCode.NOT_FOUND:
+        return NotFound(error.details())
     return Unavailable(f"the call to {address} failed: {error.details()}")
 
 
-def _error_in(text: str) -> BulkheadError:
+def error_in(text: str) -> BulkheadError:
     if coded := re.match(r"([A-Z_]{8,}): (.*)", text, re.DOTALL):
         return error_for(coded[1], coded[2])
     # The rest are Triton's own, which carry no code.

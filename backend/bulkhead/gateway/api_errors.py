@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from starlette.responses import Response
 
+from bulkhead.client.failures import Failure, failure_of
 from bulkhead.errors import BulkheadError, error_for
 
 log = logging.getLogger("bulkhead")
@@ -22,7 +23,6 @@ _STATUSES = {
     "DEADLINE_EXCEEDED": 504,
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-_DEAD_STUB = re.compile(r"(Failed to process .*)?Stub process .*is not healthy")
 _STRUCTURED_OUTPUTS = re.compile(r"structured_outputs(\.\w+)?")
 _TOO_LONG = re.compile(r"the prompt has (over )?([\d,]+) .*this model takes ([\d,]*\d)(, the answer)?")
 
@@ -60,13 +60,12 @@ def api_error_for(error: BaseException) -> ApiError:
         where = "".join(traceback.format_tb(error.__traceback__))
         log.error("A request failed in the gateway with %s:\n%s", type(error).__name__, where)
         return ApiError(500, "internal", f"the gateway failed with {type(error).__name__}; see its log")
-    # A gRPC stream delivers only an error's text, so these kinds are recognized by their wording.
-    reason = error.reason
-    if reason.startswith("the queue is full"):
+    reason, failure = error.reason, failure_of(error)
+    if failure is Failure.QUEUE_FULL:
         return ApiError(429, "rate_limit_exceeded", reason)
     if too_long := _TOO_LONG.match(reason):
         return ApiError(400, CONTEXT_LENGTH_EXCEEDED, f"{reason} ({_overflow_words(too_long)})")
-    if is_unloaded(error) or is_stub_dead(error):
+    if failure in (Failure.UNLOADED, Failure.STUB_DEAD):
         return ApiError(503, "unavailable", f"the model is not running: {reason}")
     return ApiError(_STATUSES.get(error.code, 500), error.code.lower(), reason)
 
@@ -99,11 +98,3 @@ def rename_structured_outputs(source: str | None) -> Iterator[None]:
         if source and (key := _STRUCTURED_OUTPUTS.match(error.reason)):
             raise error_for(error.code, source + error.reason[key.end() :]) from error
         raise
-
-
-def is_unloaded(error: BulkheadError) -> bool:
-    return error.reason.startswith("Request for unknown model")
-
-
-def is_stub_dead(error: BulkheadError) -> bool:
-    return _DEAD_STUB.match(error.reason) is not None

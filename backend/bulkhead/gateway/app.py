@@ -10,13 +10,15 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from bulkhead.client import AsyncClient
+from bulkhead.client.cards import ModelCard
 from bulkhead.errors import Unavailable
 from bulkhead.gateway.anthropic import models as anthropic_models
 from bulkhead.gateway.anthropic import route as messages
 from bulkhead.gateway.anthropic.errors import error_response
 from bulkhead.gateway.api_errors import ApiError
-from bulkhead.gateway.catalog import Catalog, ModelCard, ServedModel
+from bulkhead.gateway.catalog import Catalog, ServedModel
 from bulkhead.gateway.fields import Body, NoOpValues, read_body
+from bulkhead.gateway.health import PlannedUnloads, check_operator, health_response
 from bulkhead.gateway.incoming import Incoming
 from bulkhead.gateway.middleware import OpenRequest
 from bulkhead.gateway.offload import offload
@@ -34,7 +36,8 @@ class _App(FastAPI):
         return stack.app if isinstance(stack, ServerErrorMiddleware) else stack
 
 
-def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
+def make_app(client: AsyncClient, catalog: Catalog, planned: PlannedUnloads | None = None) -> FastAPI:
+    unloads = planned or PlannedUnloads()
     app = _App(openapi_url=None, redirect_slashes=False)
     started = int(time.time())
 
@@ -44,9 +47,7 @@ def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
         open_request: OpenRequest = request.scope["open_request"]
         size = len(open_request.body)
         body = await offload(size, lambda: read_body(bytes(open_request.body), keys, no_ops, model))
-        target = await catalog.find(body["model"])
-        open_request.model = target.model
-        return target, body, size
+        return await catalog.find(body["model"]), body, size
 
     async def read_incoming(
         request: Request, keys: Collection[str], no_ops: NoOpValues, model: str | None = None
@@ -158,14 +159,25 @@ def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
             anthropic_models.as_model(entry) if anthropic_models.HEADER in request.headers else entry
         )
 
+    @app.delete("/v1/models/{name:path}")
+    async def plan_unload(request: Request, name: str) -> Response:
+        check_operator(request)
+        if (await catalog.find(name)).adapter:
+            raise ApiError(400, "invalid_arg", f"{show(name)} is an adapter, and /health counts only models")
+        unloads.add(name, time.monotonic())
+        return json_response({"id": name, "object": "model", "deleted": False, "unload_planned": True})
+
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def get_health() -> Response:
-        return _health(await catalog.describe_all())
+        models, now = await catalog.describe_all(), time.monotonic()
+        counted = {name: card for name, card in models.items() if not unloads.excuses(name, card, now)}
+        return health_response(catalog, counted)
 
     @app.api_route("/health/{model}", methods=["GET", "HEAD"])
     async def get_model_health(model: str) -> Response:
         known = model in await catalog.names()
-        return _health({model: await catalog.describe(model) if known else ModelCard("unloaded")})
+        card = await catalog.describe(model) if known else ModelCard("unloaded")
+        return health_response(catalog, {model: card})
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
@@ -179,9 +191,3 @@ def make_app(client: AsyncClient, catalog: Catalog) -> FastAPI:
         return response
 
     return app
-
-
-def _health(models: dict[str, ModelCard]) -> Response:
-    healthy = bool(models) and all(card.is_serving for card in models.values())
-    states = {model: card.state for model, card in models.items()}
-    return json_response({"healthy": healthy, "models": states}, 200 if healthy else 503)

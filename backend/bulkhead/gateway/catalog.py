@@ -1,4 +1,4 @@
-"""Which Bulkhead models the server has, and the state of each.
+"""Which Bulkhead models the servers have, and the state of each.
 
 Triton's repository index is among the calls that `serve` restricts, so names come from its statistics.
 Those leave out a model that has unloaded itself, which is why a name, once seen, is kept.
@@ -6,53 +6,24 @@ Those leave out a model that has unloaded itself, which is why a name, once seen
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Generic, TypeVar
 
 import grpc
-import msgspec
-from tritonclient.grpc import service_pb2, service_pb2_grpc
+from msgspec import structs
+from tritonclient.grpc import service_pb2
 
-from bulkhead.chat_formats.traits import ChatTraits
 from bulkhead.client import AsyncClient
-from bulkhead.client.wire import read_chunk, streaming_method, transport_error
+from bulkhead.client.cards import PROBE_TIMEOUT_S, ModelCard
+from bulkhead.client.replicas import Replica
+from bulkhead.client.wire import transport_error
 from bulkhead.errors import BulkheadError, Unavailable
-from bulkhead.gateway.api_errors import ApiError, is_stub_dead, is_unloaded
-from bulkhead.settings.generation import SamplingDefaults
+from bulkhead.gateway.api_errors import ApiError
 from bulkhead.values import show
 
-ANSWER_TIMEOUT_S = 5.0
-LOST_AFTER_S = 30.0
 _CACHE_S = 0.2
-
-T = TypeVar("T")
-
-
-class ModelCard(msgspec.Struct):
-    state: str
-    """The engine's; or `unavailable`, `unloaded`, `dead`, `unresponsive` or `unreachable`."""
-    max_model_len: int = 0
-    adapters: list[str] = []
-    tool_format: str | None = None
-    reason: str = ""
-    special_markers: dict[str, int] = {}
-    chat: ChatTraits = ChatTraits()
-    sampling_defaults: SamplingDefaults = msgspec.field(default_factory=SamplingDefaults)
-    tasks: list[str] = msgspec.field(default_factory=lambda: ["generate", "embed"])
-    labels: list[str] = []
-    max_images: int = 0
-    outputs: frozenset[str] = frozenset()
-    """From Triton's metadata. An older server has fewer, as may a `config.pbtxt` that is not completed."""
-
-    def offered(self, *outputs: str) -> list[str]:
-        return [name for name in outputs if name in self.outputs]
-
-    @property
-    def is_serving(self) -> bool:
-        """True during a recovery too, as requests then only wait."""
-        return self.state in ("ready", "recovering")
+_STRAGGLER_S = 0.3
+"""Once one server has answered, the others have this long. A frozen one must not hold up the rest."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,43 +36,40 @@ class ServedModel:
         return self.model if self.adapter is None else f"{self.model}:{self.adapter}"
 
 
-class _CachedQuery(Generic[T]):
-    """Callers share one call to the server, and its result for `_CACHE_S`."""
-
-    def __init__(self, fetch: Callable[[], Coroutine[Any, Any, T]]) -> None:
-        self._fetch = fetch
-        self._task: asyncio.Task[T] | None = None
-        self._fetched_at = 0.0
-
-    async def get(self) -> T:
-        if self._task is None or (self._task.done() and time.monotonic() > self._fetched_at + _CACHE_S):
-            self._task, self._fetched_at = asyncio.create_task(self._fetch()), time.monotonic()
-        return await asyncio.shield(self._task)
+@dataclass(frozen=True, slots=True)
+class _Discovery:
+    task: asyncio.Task[BulkheadError | None]
+    started: float
 
 
 class Catalog:
     def __init__(self, client: AsyncClient, only: Sequence[str]) -> None:
         """With no names in `only`, it lists every Bulkhead model that it discovers."""
-        self._client = client
-        self._triton = service_pb2_grpc.GRPCInferenceServiceStub(client.channel)
-        self._infer = streaming_method(client.channel)
-        self._models = {name: _CachedQuery(partial(self._describe, name)) for name in only}
-        self._discovery = None if only else _CachedQuery(self._discover_models)
-        self._unresponsive_since: dict[str, float] = {}
-        self._last_described: dict[str, ModelCard] = {}
+        self._monitor, self._table = client.monitor, client.monitor.table
+        # Even a request that is not resumed must not wait for a dead stub.
+        self._table.probes = True
+        self._models, self._discovers = set(only), not only
+        self._discoveries: dict[str, _Discovery] = {}
 
     async def names(self) -> list[str]:
-        """Raises only if the server has never shown a model and cannot be asked."""
-        if self._discovery and (error := await self._discovery.get()) and not self._models:
+        """Raises only if no server has ever shown a model, and none can be asked."""
+        if self._discovers and (error := await self._discover()) and not self._models:
             raise Unavailable(error.reason)
         return sorted(self._models)
 
     async def describe(self, model: str) -> ModelCard:
-        return await self._models[model].get()
+        """The card of all its replicas together: it serves if one of them does."""
+        replicas = await self._probe(model, _STRAGGLER_S)
+        return _joined([self._table.card(replica) for replica in replicas])
 
     async def describe_all(self) -> dict[str, ModelCard]:
         names = await self.names()
         return dict(zip(names, await asyncio.gather(*map(self.describe, names)), strict=True))
+
+    def replica_states(self, model: str) -> dict[str, str]:
+        """By address, as of the last `describe`."""
+        replicas = self._table.replicas(model) if model in self._models else []
+        return {replica.address: self._table.card(replica).state for replica in replicas}
 
     async def describe_serving(self, model: str) -> ModelCard:
         card = await self.describe(model)
@@ -111,8 +79,10 @@ class Catalog:
 
     async def card_for_request(self, model: str) -> ModelCard:
         """A model that is slow to describe itself may still serve. If not, the request gets the reason."""
-        await self.describe(model)
-        return self._last_described.get(model) or await self.describe_serving(model)
+        replicas = await self._probe(model, 0.0)
+        cards = [replica.card for replica in replicas if self._table.is_healthy(replica)]
+        cards = cards or [replica.described for replica in replicas if replica.described]
+        return _joined(cards) if cards else await self.describe_serving(model)
 
     async def find(self, name: str) -> ServedModel:
         """A model that has been seen before costs no call."""
@@ -123,6 +93,8 @@ class Catalog:
             return ServedModel(name)
         known = sorted(self._models)
         if colon and model in self._models:
+            if adapter in (await self.card_for_request(model)).adapters:
+                return ServedModel(model, adapter)
             adapters = (await self.describe_serving(model)).adapters
             if adapter in adapters:
                 return ServedModel(model, adapter)
@@ -132,52 +104,75 @@ class Catalog:
             404, "model_not_found", f"there is no model {show(name)}; this server has {listed}", "model"
         )
 
-    async def is_lost(self, model: str) -> bool:
-        """Whether its stub has died. Triton leaves such a model's streams open for ever."""
-        card = await self.describe(model)
-        unresponsive_s = time.monotonic() - self._unresponsive_since.get(model, time.monotonic())
-        return unresponsive_s > LOST_AFTER_S or card.state == "dead"
+    async def _resolve_names(self) -> None:
+        self._table.are_names_known_since(time.monotonic())
+        self._monitor.keep_ticking()
+        while not self._table.has_addresses:
+            await self._monitor.changed()
 
-    async def _discover_models(self) -> BulkheadError | None:
+    async def _probe(self, model: str, straggler_s: float) -> list[Replica]:
+        """Its replicas, once their cards are at most `_CACHE_S` old or one of them is known to serve."""
+        await self._resolve_names()
+        table, since = self._table, time.monotonic() - _CACHE_S
+        while True:
+            replicas, now = table.replicas(model), time.monotonic()
+            late = [replica for replica in replicas if replica.reported_at < since]
+            for replica in late:
+                replica.wanted |= not replica.probing
+            served = any(table.is_healthy(replica) for replica in replicas if replica not in late)
+            if all(
+                replica.probing
+                and now - replica.asked_at >= straggler_s
+                and (served or table.is_silent(replica))
+                for replica in late
+            ):
+                return replicas
+            await self._monitor.changed()
+
+    async def _discover(self) -> BulkheadError | None:
+        """Callers share one call to each server, and its result for `_CACHE_S`."""
+        await self._resolve_names()
+        known, self._discoveries, now = self._discoveries, {}, time.monotonic()
+        for address in self._table.addresses:
+            last = known.get(address)
+            if last is None or (last.task.done() and now > last.started + _CACHE_S):
+                last = _Discovery(asyncio.create_task(self._discover_at(address)), now)
+            self._discoveries[address] = last
+        discoveries = list(self._discoveries.values())
+        while running := [each for each in discoveries if not each.task.done()]:
+            timeout_s = None
+            if any(each.task.done() and each.task.result() is None for each in discoveries):
+                timeout_s = max(each.started for each in running) + _STRAGGLER_S - time.monotonic()
+                if timeout_s <= 0:
+                    return None
+            tasks = [each.task for each in running]
+            await asyncio.wait(tasks, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        errors = [each.task.result() for each in discoveries]
+        return errors[0] if all(errors) else None
+
+    async def _discover_at(self, address: str) -> BulkheadError | None:
+        connection = self._monitor.connection(address)
         try:
-            statistics = await self._triton.ModelStatistics(
-                service_pb2.ModelStatisticsRequest(), timeout=ANSWER_TIMEOUT_S
-            )
-            for name in {entry.name for entry in statistics.model_stats} - self._models.keys():
-                metadata = await self._triton.ModelMetadata(
-                    service_pb2.ModelMetadataRequest(name=name), timeout=ANSWER_TIMEOUT_S
-                )
+            request = service_pb2.ModelStatisticsRequest()
+            statistics = await connection.triton.ModelStatistics(request, timeout=PROBE_TIMEOUT_S)
+            for name in {entry.name for entry in statistics.model_stats} - self._models:
+                metadata = await connection.metadata(name, PROBE_TIMEOUT_S)
                 if {"describe", "messages"} <= {tensor.name for tensor in metadata.inputs}:
-                    self._models[name] = _CachedQuery(partial(self._describe, name))
+                    self._models.add(name)
         except grpc.RpcError as error:
-            return transport_error(error, self._client.address)
+            return transport_error(error, address)
+        except asyncio.CancelledError:
+            # Its address has left the name, and its channel was closed.
+            return Unavailable(f"{address} is no longer a replica")
         return None
 
-    async def _describe(self, model: str) -> ModelCard:
-        message = service_pb2.ModelInferRequest(model_name=model, raw_input_contents=[b"\1"])
-        message.inputs.add(name="describe", datatype="BOOL", shape=[1])
-        unresponsive_since = self._unresponsive_since.get(model, time.monotonic())
-        call = self._infer(message, timeout=ANSWER_TIMEOUT_S)
-        try:
-            (response,) = [response async for response in call]
-            if response.error_message:
-                read_chunk(response)
-            # A string tensor starts with its length.
-            found = msgspec.json.decode(response.infer_response.raw_output_contents[0][4:], type=ModelCard)
-            metadata = await self._triton.ModelMetadata(
-                service_pb2.ModelMetadataRequest(name=model), timeout=ANSWER_TIMEOUT_S
-            )
-            found.outputs = frozenset(tensor.name for tensor in metadata.outputs)
-            self._last_described[model] = found
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                self._unresponsive_since[model] = unresponsive_since
-                return ModelCard("unresponsive", reason=f"it did not answer in {ANSWER_TIMEOUT_S:g} s")
-            found = ModelCard("unreachable", reason=transport_error(error, self._client.address).reason)
-        except BulkheadError as error:
-            state = "unloaded" if is_unloaded(error) else "dead" if is_stub_dead(error) else "unavailable"
-            found = ModelCard(state, reason=error.reason)
-        except (ValueError, IndexError):
-            found = ModelCard("unavailable", reason="its answer is not that of a Bulkhead model")
-        self._unresponsive_since.pop(model, None)
-        return found
+
+def _joined(cards: list[ModelCard]) -> ModelCard:
+    best = max(cards, key=lambda card: (card.state == "ready", card.is_serving, card.state != "unreachable"))
+    serving = [card for card in cards if card.is_serving]
+    if len(serving) < 2:
+        return best
+    adapters = list(dict.fromkeys(adapter for card in serving for adapter in card.adapters))
+    # During an upgrade, a request may go to either version.
+    outputs = best.outputs.intersection(*(card.outputs for card in serving))
+    return structs.replace(best, adapters=adapters, outputs=outputs)

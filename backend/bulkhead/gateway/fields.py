@@ -5,9 +5,10 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from bulkhead import limits, values
+from bulkhead.client.cards import ModelCard
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.gateway.api_errors import ApiError
-from bulkhead.gateway.catalog import ModelCard, ServedModel
+from bulkhead.gateway.catalog import ServedModel
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.tool_calls import SOURCE_KEY
 

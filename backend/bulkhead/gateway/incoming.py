@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from bulkhead.client import AsyncClient
-from bulkhead.gateway.catalog import ModelCard, ServedModel
+from bulkhead.client.cards import ModelCard
+from bulkhead.gateway.catalog import ServedModel
 from bulkhead.gateway.fields import Body
 from bulkhead.tasks import Task, unsupported_task
 

@@ -36,8 +36,6 @@ class OpenRequest:
         self.sending_large_body = False
         """A large JSON body is partly sent, so an error event can no longer be appended."""
         self.received = self.started = self.finished = False
-        self.model: str | None = None
-        """The Triton model that it waits for."""
         self.deadline = asyncio.timeout(BODY_TIMEOUT_S)
         self.abort_error: ApiError | None = None
         self.error: tuple[int, str] | None = None

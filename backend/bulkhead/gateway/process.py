@@ -5,8 +5,10 @@ import contextlib
 import gc
 import signal
 import socket
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import uvicorn
 import uvloop
@@ -14,14 +16,14 @@ from starlette.types import ASGIApp
 
 from bulkhead.client import AsyncClient
 from bulkhead.errors import Unavailable
-from bulkhead.gateway.api_errors import ApiError
 from bulkhead.gateway.app import make_app
 from bulkhead.gateway.catalog import Catalog
+from bulkhead.gateway.health import PlannedUnloads
 from bulkhead.gateway.middleware import REQUEST_TIMEOUT_S, Middleware
-from bulkhead.values import show
 
 _WATCH_S = 2.0
 _FLUSH_S = 3
+_DRAINING_WAIT_S = 5.0
 _KEEP_ALIVE_S = 620
 """Longer than clients and load balancers keep a connection, so that it is they who close it."""
 
@@ -35,21 +37,22 @@ class _Server(uvicorn.Server):
 
 def run(
     listener: socket.socket,
-    address: str,
+    client_options: Mapping[str, Any],
     models: Sequence[str],
     key: str | None,
     exit_timeout_s: float,
     on_ready: Callable[[], object],
     traces_endpoint: str | None = None,
 ) -> None:
-    """Serve on `listener`, in front of the Triton at `address`, until a signal ends it."""
+    """Serve on `listener`, through an `AsyncClient` with those options, until a signal ends it."""
+    options = {"timeout_s": REQUEST_TIMEOUT_S, **client_options}
 
     async def main(connect: Callable[[], AsyncClient], wrap: Callable[[ASGIApp], ASGIApp]) -> None:
         async with connect() as client:
-            catalog = Catalog(client, models)
-            middleware = Middleware(make_app(client, catalog), key)
+            catalog, unloads = Catalog(client, models), PlannedUnloads()
+            middleware = Middleware(make_app(client, catalog, unloads), key)
             server = _Server(_config(wrap(middleware)))
-            tasks = [asyncio.create_task(_watch_models(catalog, middleware))]
+            tasks = [asyncio.create_task(_watch_models(catalog, unloads))]
 
             async def drain(timeout_s: float) -> None:
                 await middleware.drain(timeout_s)
@@ -57,6 +60,9 @@ def run(
 
             def stop(timeout_s: float) -> None:
                 middleware.refuse_new_requests()
+                # Under `serve`, a server that goes down now is not started again.
+                table = client.monitor.table
+                table.resume_timeout_s = min(table.resume_timeout_s, _DRAINING_WAIT_S)
                 tasks.append(asyncio.create_task(drain(timeout_s)))
 
             loop = asyncio.get_running_loop()
@@ -72,11 +78,11 @@ def run(
                 task.cancel()
 
     if traces_endpoint is None:
-        return uvloop.run(main(partial(AsyncClient, address, timeout_s=REQUEST_TIMEOUT_S), lambda app: app))
+        return uvloop.run(main(partial(AsyncClient, **options), lambda app: app))
     from bulkhead.gateway import tracing
 
     with tracing.exporting_to(traces_endpoint) as tracer:
-        connect = partial(tracing.TracedClient, address, REQUEST_TIMEOUT_S, tracer)
+        connect = partial(tracing.TracedClient, tracer, **options)
         uvloop.run(main(connect, partial(tracing.TracedApp, tracer=tracer)))
 
 
@@ -98,15 +104,11 @@ def _config(app: ASGIApp) -> uvicorn.Config:
     )
 
 
-async def _watch_models(catalog: Catalog, middleware: Middleware) -> None:
-    """Discover models while they are loaded, and abort the requests that wait for one that is lost."""
+async def _watch_models(catalog: Catalog, unloads: PlannedUnloads) -> None:
+    """Discover models while they are loaded, and see a planned unload through even if nobody asks."""
     while True:
         with contextlib.suppress(Unavailable):
             await catalog.names()
-        for model in {open_request.model for open_request in middleware.open_requests if open_request.model}:
-            if await catalog.is_lost(model):
-                reason = f"the model {show(model)} no longer answers; try another replica"
-                for open_request in middleware.open_requests:
-                    if open_request.model == model:
-                        open_request.abort(ApiError(503, "unavailable", reason))
+        for model in unloads.models:
+            unloads.excuses(model, await catalog.describe(model), time.monotonic())
         await asyncio.sleep(_WATCH_S)

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
+from typing import Any
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.resources import Resource
@@ -25,7 +26,7 @@ from bulkhead.prompts import Chat
 
 _FLUSH_S = 2.0
 _CONTEXT_HEADERS = (b"traceparent", b"tracestate")
-_METHODS = ("GET", "HEAD", "POST")
+_METHODS = ("GET", "HEAD", "POST", "DELETE")
 
 
 @contextmanager
@@ -91,8 +92,8 @@ class TracedApp:
 
 
 class TracedClient(AsyncClient):
-    def __init__(self, address: str, timeout_s: float, tracer: Tracer) -> None:
-        super().__init__(address, timeout_s=timeout_s)
+    def __init__(self, tracer: Tracer, **options: Any) -> None:
+        super().__init__(**options)
         self._tracer = tracer
 
     async def stream(self, request: Request) -> AsyncGenerator[Chunk, None]:

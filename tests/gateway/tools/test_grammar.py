@@ -8,9 +8,9 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from bulkhead.chat_formats.reasoning import THINK
 from bulkhead.chat_formats.tools import TOOL_FORMATS
+from bulkhead.client.cards import ModelCard
 from bulkhead.engine.structured_output.translation import translate
 from bulkhead.errors import InvalidArgument, Unsupported
-from bulkhead.gateway.catalog import ModelCard
 from bulkhead.gateway.fields import label_schema
 from bulkhead.gateway.tools.definitions import read_tools
 from bulkhead.gateway.tools.grammar import tool_call_grammar

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from bulkhead import limits, values
+from bulkhead.client.cards import ModelCard
 from bulkhead.errors import InvalidArgument
 from bulkhead.gateway import fields
-from bulkhead.gateway.catalog import ModelCard
 from bulkhead.gateway.fields import Body
 from bulkhead.gateway.tools.plan import EFFORTS, ChatPlan, ReasoningRequest, plan_chat
 

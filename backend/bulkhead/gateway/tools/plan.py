@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from bulkhead.chat_formats.reasoning import EFFORTS, REASONING_FORMATS, THINK, ReasoningFormat
 from bulkhead.chat_formats.tools import PROMPTED, TOOL_FORMATS, ToolFormat
 from bulkhead.client import Chunk
+from bulkhead.client.cards import ModelCard
 from bulkhead.errors import Unsupported
 from bulkhead.gateway import fields
-from bulkhead.gateway.catalog import ModelCard
 from bulkhead.gateway.fields import Body
 from bulkhead.gateway.tools import history
 from bulkhead.gateway.tools.definitions import ToolDefinitions, read_tools
