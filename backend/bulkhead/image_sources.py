@@ -59,6 +59,12 @@ def inline_data(what: str, source: str | bytes) -> bytes:
     return data
 
 
+def is_text(data: bytes | bytearray | memoryview) -> bool:
+    """Base64 or a data URL, and not a file. Each of the formats has a zero or a byte past ASCII early on."""
+    start = bytes(data[:64])
+    return start.isascii() and b"\0" not in start
+
+
 def not_inline(what: str) -> InvalidArgument:
     return InvalidArgument(
         f"{what} is a URL or a path, and the server fetches nothing; "

@@ -37,6 +37,23 @@ class PoolingParams(Struct, frozen=True):
 POOLING_KEYS = PoolingParams.__struct_fields__[1:]
 
 
+def read_pooling_params(
+    params: PoolingParams, max_dimensions: int = values.INT32_MAX, prefix: str = ""
+) -> PoolingParams:
+    """Checked, and with Python's own numbers in place of numpy's or of text. `prefix` is for errors."""
+    readers: dict[str, values.Reader] = {
+        "dimensions": values.integer(1, max_dimensions),
+        "use_activation": values.boolean,
+        "truncate_prompt_tokens": values.integer(-1),
+        "max_tokens_per_doc": values.integer(1),
+    }
+    given = {key: value for key in readers if (value := getattr(params, key)) is not None}
+    read = {key: readers[key](prefix + key, value) for key, value in given.items()}
+    if read.get("truncate_prompt_tokens") == 0:
+        raise values.wrong(f"{prefix}truncate_prompt_tokens", "a whole number above 0, or -1", 0)
+    return PoolingParams(params.task, **read)
+
+
 class Ranked(NamedTuple):
     index: int  # type: ignore[assignment]
     """The document's place among those that were given."""

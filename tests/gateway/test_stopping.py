@@ -91,7 +91,10 @@ def test_standalone_gateway_ends_with_an_error_the_streams_that_outlast_its_exit
 
 def test_standalone_gateway_reports_a_server_that_starts_late_and_whose_stub_dies(checkpoint):
     triton = Triton({"llm": {"model": checkpoint, **LIGHT_SETTINGS}})
-    with standalone_gateway(triton.grpc_address, "--no-resume") as (process, address), connect(address, "any") as client:
+    with (
+        standalone_gateway(triton.grpc_address, "--no-resume") as (process, address),
+        connect(address, "any") as client,
+    ):
         assert health(address)[0] == 503
         with pytest.raises(openai.InternalServerError, match="503"):
             client.completions.create(model="llm", prompt="a")

@@ -10,14 +10,15 @@ import transformers
 
 from bulkhead import TextPair, hub
 from bulkhead.engine.inputs.packed_prompts import pack
-from bulkhead.engine.outputs.pooling import finish, read_params
+from bulkhead.engine.inputs.pooled_inputs import prepare_pooled
+from bulkhead.engine.outputs.pooling import finish
 from bulkhead.errors import InvalidArgument, NotFound, Unsupported
 from bulkhead.ipc.pooling import POOLED, PoolingSpec
 from bulkhead.models.config_files import ConfigFiles
 from bulkhead.models.parallel import Shard
 from bulkhead.models.registry import open_model
 from bulkhead.settings import parse_settings
-from bulkhead.tasks import PoolingParams
+from bulkhead.tasks import PoolingParams, read_pooling_params
 from tests.models.ranks import allocations, cpu_kernels
 from tests.pooling.checkpoints import (
     RERANKER,
@@ -49,7 +50,7 @@ def tasks(folder, **settings):
 def answers(folder, texts, task="embed"):
     ranks, (preprocessor, _) = PoolingRanks(folder), open_preprocessor(folder)
     preprocessor.pooling = spec = ranks.loaders[0].pooling
-    pooled = ranks.pooled([preprocessor.prepare_pooled(pack(text)).prompt_ids for text in texts])
+    pooled = ranks.pooled([prepare_pooled(preprocessor, pack(text)).prompt_ids for text in texts])
     return np.array([finish(spec, PoolingParams(task), vector.tobytes()) for vector in pooled])
 
 
@@ -248,7 +249,7 @@ def test_pooler_config_wins_over_the_files(bert, tmp_path):
 )
 def test_a_requests_parameters_must_fit_the_model(wrong):
     with pytest.raises(InvalidArgument, match=next(iter(wrong))):
-        read_params(PoolingSpec(size=3), PoolingParams(**wrong))
+        read_pooling_params(PoolingParams(**wrong), 3)
 
 
 @pytest.mark.parametrize("vocabulary", ["tokenizer.json", "vocab.txt"])
@@ -270,8 +271,8 @@ def test_texts_and_pairs_are_framed_and_cut_as_transformers_does(tmp_path, vocab
             PoolingParams(truncate_prompt_tokens=cut),
             {"truncation": True, "max_length": cut or 64},
         )
-        assert preprocessor.prepare_pooled(first, params).prompt_ids == theirs(first, **options).input_ids
-        found = preprocessor.prepare_pooled(pack(TextPair(first, second)), params)
+        assert prepare_pooled(preprocessor, first, params).prompt_ids == theirs(first, **options).input_ids
+        found = prepare_pooled(preprocessor, pack(TextPair(first, second)), params)
         expected = theirs(first, second, **options)
         assert (found.prompt_ids, found.second_text) == (expected.input_ids, expected.token_type_ids.index(1))
 
@@ -283,12 +284,12 @@ def test_a_decoders_text_is_lowered_and_cut_only_as_its_files_say(tmp_path, side
     )
     text = "THE fox " * 5000 + "LAZY dog"
     preprocessor.pooling = PoolingSpec(max_tokens=4, lowercase=True)
-    assert preprocessor.prepare_pooled(text).prompt_ids == tokenizer.encode(kept)
+    assert prepare_pooled(preprocessor, text).prompt_ids == tokenizer.encode(kept)
     for most in (None, 65):
         preprocessor.pooling = PoolingSpec(max_tokens=most)
         with pytest.raises(InvalidArgument, match="this model takes 64"):
-            preprocessor.prepare_pooled(text)
-    assert len(preprocessor.prepare_pooled(text, PoolingParams(truncate_prompt_tokens=-1)).prompt_ids) == 64
+            prepare_pooled(preprocessor, text)
+    assert len(prepare_pooled(preprocessor, text, PoolingParams(truncate_prompt_tokens=-1)).prompt_ids) == 64
 
 
 def test_a_module_outside_the_checkpoint_is_never_read(llama):

@@ -4,6 +4,7 @@ import pytest
 
 from bulkhead.errors import InvalidArgument
 from bulkhead.settings import parse_settings
+from bulkhead.settings.chat import load_template
 
 TEMPLATE = "{{ messages[0].content }}"
 
@@ -20,4 +21,4 @@ TEMPLATE = "{{ messages[0].content }}"
 def test_a_file_that_is_no_template_fails_the_load(tmp_path, name, data, words):
     (tmp_path / name).write_bytes(data)
     with pytest.raises(InvalidArgument, match=words):
-        parse_settings({"model": "a/b", "chat_template": name}, tmp_path)
+        load_template(parse_settings({"model": "a/b", "chat_template": name}, tmp_path).chat_template)

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from bulkhead import values
-from bulkhead.image_sources import IMAGE_PARTS, is_pil_image, not_inline, source_of
+from bulkhead.image_sources import IMAGE_PARTS, is_pil_image, is_text, not_inline, source_of
 
 _MAX_PNG_BYTES = 8 << 20
 """A phone's photo takes about as much as a PNG as the server allows for a file."""
@@ -21,8 +21,7 @@ def as_text(image: Any) -> str:
         image = _file_of(image)
     if not isinstance(image, bytes | bytearray | memoryview):
         raise values.wrong("an image", "a data URL, base64, a file's bytes or a PIL image", image)
-    # These bytes are base64 or a data URL already. A file has a zero or a byte past ASCII early on.
-    if (start := bytes(image[:64])).isascii() and b"\0" not in start:
+    if is_text(image):
         return bytes(image).decode(errors="replace")
     return base64.b64encode(image).decode()
 

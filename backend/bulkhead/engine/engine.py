@@ -12,11 +12,11 @@ import msgspec
 from bulkhead import values
 from bulkhead.engine.core.stats import ModelInfo, RequestRecord, Stats
 from bulkhead.engine.engine_thread import EngineThread
+from bulkhead.engine.inputs.pooled_inputs import pooled_length
 from bulkhead.engine.inputs.resume_token import cannot_resume_here
 from bulkhead.engine.inputs.resumption import HandedOver, Resumption
 from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.engine.outputs.collector import OutputCollector, collect
-from bulkhead.engine.outputs.pooling import read_params
 from bulkhead.engine.request import Listener, RequestState
 from bulkhead.errors import BulkheadError, Cancelled, InvalidArgument, Unavailable, Unsupported
 from bulkhead.files import locate, path_text
@@ -33,6 +33,7 @@ from bulkhead.tasks import (
     check_text,
     one_query,
     ranking,
+    read_pooling_params,
     read_top_n,
     text_pairs,
     unsupported_task,
@@ -89,7 +90,7 @@ class Engine:
     @property
     def max_pooled_tokens(self) -> int | None:
         """What a text to embed, score or classify is cut to. None if one that is too long is refused."""
-        return self._model.preprocessor.pooled_length()
+        return pooled_length(self._model.preprocessor)
 
     @property
     def fingerprint(self) -> str:
@@ -190,7 +191,7 @@ class Engine:
     ) -> str:
         """As `submit`. The one output has `embedding` set, or for a classification head `scores`."""
         self._require(params.task)
-        params = read_params(self._model.preprocessor.pooling, params)
+        params = read_pooling_params(params, self._model.preprocessor.pooling.size)
         check_text(prompt, params.task)
         request = self._new_request(prompt, _DEFAULTS, listener, request_id, stream=False)
         request.pooling = params

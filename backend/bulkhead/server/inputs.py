@@ -15,7 +15,7 @@ from bulkhead.prompts import Chat, Prompt, TextPair
 from bulkhead.resume import ResumeRecord
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.server.config import OPTIONAL_OUTPUTS
-from bulkhead.tasks import PoolingParams, PoolingTask
+from bulkhead.tasks import PoolingParams, PoolingTask, read_pooling_params
 
 _FLAGS = {f"return_{name}": name for name in OPTIONAL_OUTPUTS}
 _SAMPLING_KEYS = (*SamplingParams.__struct_fields__, "guided_decoding")
@@ -25,12 +25,6 @@ _POOLING_INPUTS: dict[str, tuple[PoolingTask, tuple[str, ...]]] = {
     "classification_request": ("classify", ("use_activation",)),
 }
 """Each one's task, and the keys of `pooling_params` that only it has."""
-_POOLING_READERS: dict[str, values.Reader] = {
-    "dimensions": values.integer(1),
-    "use_activation": values.boolean,
-    "truncate_prompt_tokens": values.integer(-1),
-    "max_tokens_per_doc": values.integer(1),
-}
 ECHO_ADVICE = "it has the prompt before each sample, so set exclude_input_in_output to true"
 
 log = logging.getLogger("bulkhead")
@@ -243,11 +237,9 @@ def _read_pooling(what: str, data: bytes, returns: tuple[str, ...]) -> PoolingRe
     given = _fields("pooling_params", fields.get("pooling_params") or {}, *keys, "truncate_prompt_tokens")
     if isinstance(dimensions := given.get("dimensions"), list) and len(dimensions) == 1:
         given["dimensions"] = dimensions[0]
-    read = {
-        key: _POOLING_READERS[key](f"pooling_params.{key}", v) for key, v in given.items() if v is not None
-    }
+    params = read_pooling_params(PoolingParams(task, **given), prefix="pooling_params.")
     response_format = ResponseFormat(tuple(name for name in returns if name.startswith("num_")))
-    return PoolingRequest(prompt, PoolingParams(task, **read), response_format)
+    return PoolingRequest(prompt, params, response_format)
 
 
 def _read_pair(what: str, fields: dict[str, Any], *keys: str) -> TextPair:

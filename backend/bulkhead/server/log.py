@@ -5,7 +5,7 @@ import logging
 import triton_python_backend_utils as pb_utils
 
 from bulkhead.server.launcher_channel import LOG_MARK
-from bulkhead.server.responses import to_triton_text
+from bulkhead.server.triton_text import to_triton_text
 
 
 class TritonHandler(logging.Handler):

@@ -11,6 +11,7 @@ from bulkhead.errors import BulkheadError
 from bulkhead.outputs import RequestOutput
 from bulkhead.server.inputs import ResponseFormat
 from bulkhead.server.logprobs import encode_logprobs
+from bulkhead.server.triton_text import to_triton_text
 
 
 def send_output(
@@ -38,15 +39,6 @@ def send_error(sender: Any, error: BulkheadError) -> None:
     code = getattr(pb_utils.TritonError, error.code, pb_utils.TritonError.UNAVAILABLE)
     response = pb_utils.InferenceResponse(error=pb_utils.TritonError(to_triton_text(str(error)), code))
     sender.send(response, flags=pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
-
-
-def to_triton_text(text: str) -> str:
-    """Triton takes C strings in UTF-8, and the stub's paths hold their accents as surrogates."""
-    try:
-        data = text.encode(errors="surrogateescape")
-    except UnicodeEncodeError:
-        data = text.encode(errors="backslashreplace")
-    return data.decode(errors="replace").replace("\0", "\\0")
 
 
 def _strings(items: list[bytes]) -> Any:

@@ -29,19 +29,20 @@ def find_template(key: str, template: str, base: Path | None) -> str:
         return template
     for place in (locate(template, base), locate(template)):
         if os.path.isfile(place):
-            _check_file(key, place)
+            if place.suffix.lower() == ".json":
+                raise InvalidArgument(
+                    f"{key} is {path_text(place)}, a JSON file; save the template alone in a .jinja file"
+                )
             return path_text(place)
     raise InvalidArgument(f"{key} is {values.show(template)}, which is neither a file nor a Jinja template")
 
 
-def _check_file(key: str, path: Path) -> None:
-    """Jinja would render either file without a complaint, and the model would get a wrong prompt."""
-    if path.suffix.lower() == ".json":
-        raise InvalidArgument(
-            f"{key} is {path_text(path)}, a JSON file; save the template alone in a .jinja file"
-        )
-    if not is_inline(read_text(path)):
-        raise InvalidArgument(f"{key} is {path_text(path)}, which holds no Jinja template")
+def load_template(setting: str) -> str:
+    """Jinja would render a file of other text without a complaint, and the model would get a wrong prompt."""
+    template = setting if is_inline(setting) else read_text(Path(setting))
+    if not is_inline(template):
+        raise InvalidArgument(f"chat_template is {setting}, which holds no Jinja template")
+    return template
 
 
 def read_reasoning_parser(key: str, value: object) -> str | None:

@@ -3,6 +3,7 @@ import pytest
 
 from bulkhead import SamplingParams, limits
 from bulkhead.engine.inputs.packed_prompts import pack
+from bulkhead.engine.inputs.pooled_inputs import prepare_pooled
 from bulkhead.engine.inputs.preprocessor import InputPreprocessor
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.settings import Settings
@@ -70,9 +71,9 @@ def test_max_tokens_is_clipped_to_what_the_length_leaves(model, length, asked, g
 
 
 def test_an_embedding_may_use_the_whole_length(model):
-    assert len(model[0].prepare_pooled(pack([1] * 64)).prompt_ids) == 64
+    assert len(prepare_pooled(model[0], pack([1] * 64)).prompt_ids) == 64
     with pytest.raises(InvalidArgument, match="65 tokens"):
-        model[0].prepare_pooled(pack([1] * 65))
+        prepare_pooled(model[0], pack([1] * 65))
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,7 @@ from bulkhead.engine.inputs.packed_prompts import (
     size_of,
 )
 from bulkhead.engine.inputs.sandbox import NeedsNextTier, Sandbox
+from bulkhead.engine.inputs.text_cutter import ADDED_TOKENS, TextCutter, too_long
 from bulkhead.engine.inputs.tokenization import Tokenization
 from bulkhead.engine.inputs.tokenizer import Tokenizer
 from bulkhead.engine.structured_output.constraint import BadWords, Constraint, Rules
@@ -43,18 +44,14 @@ from bulkhead.outputs import SampleOutput
 from bulkhead.prompts import Chat, Prompt, TextPair
 from bulkhead.sampling_params import SamplingParams
 from bulkhead.settings import Settings
-from bulkhead.tasks import PoolingParams
 
 if TYPE_CHECKING:
     from bulkhead.engine.structured_output.grammars import Grammars
 
-# Start and end tokens, and SentencePiece's leading space.
-_ADDED_TOKENS = 4
 # A text too long for the model still counts for the memory that it takes while it waits.
 _BYTES_PER_WAITING_TOKEN = 16
 # How much longer than its tier's inputs a rendered chat may be, and still be tokenized there.
 _RENDERED_GROWTH = 4
-_EMBED = PoolingParams()
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,14 +91,13 @@ class InputPreprocessor:
         self.images: ImagePreprocessor | None = None if isinstance(images, str) else images
         self._why_no_images = images if isinstance(images, str) else ""
         self._max_logprobs = settings.max_logprobs
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._vocab_size = vocab_size
         self.sampled_vocab_size = min(vocab_size, tokenizer.size) if tokenizer else vocab_size
-        self._length = max_model_len
+        self.max_model_len = max_model_len
         eos_ids = _eos_ids(folder, tokenizer, settings.hf_overrides or {})
         self.eos_ids = frozenset(token for token in eos_ids if 0 <= token < vocab_size)
         self.pooling = PoolingSpec()
-        self._most_chars = max(limits.TEXT_CHARS_ANY_MODEL, limits.TEXT_CHARS_PER_TOKEN * max_model_len)
         # Lists of ids point into this one, so that an id takes 8 bytes and not 40.
         self._ids = list(range(vocab_size))
         # One for each kind of work and tier, so that none takes the warm process of another.
@@ -125,7 +121,11 @@ class InputPreprocessor:
             return prompt, [], 0
         if not self.images:
             raise Unsupported(f"{self._why_no_images}; remove the image")
-        return prompt, self.images.pack(sources), min(len(sources) * self.images.max_tokens, self._length)
+        return (
+            prompt,
+            self.images.pack(sources),
+            min(len(sources) * self.images.max_tokens, self.max_model_len),
+        )
 
     def pack(self, prompt: Prompt | TextPair) -> tuple[PackedPrompt, int]:
         """Refuse a prompt of the wrong type or size, or give it with an estimate of its tokens from above."""
@@ -133,7 +133,7 @@ class InputPreprocessor:
         size = size_of(packed)
         if isinstance(packed, array):
             return packed, size
-        return packed, max(min(size + _ADDED_TOKENS, self._length), size // _BYTES_PER_WAITING_TOKEN)
+        return packed, max(min(size + ADDED_TOKENS, self.max_model_len), size // _BYTES_PER_WAITING_TOKEN)
 
     def prepare_constraints(self, params: SamplingParams, tier: int = LAST_TIER) -> list[Constraint]:
         if not (params.structured_outputs or params.bad_words):
@@ -144,7 +144,7 @@ class InputPreprocessor:
                 space + word.lstrip() for word in params.bad_words if word.strip() for space in ("", " ")
             ]
             spellings += [word for word in params.bad_words if not word.strip()]
-            bad_words = BadWords(self._text_for("bad_words").encode_each(spellings, False))
+            bad_words = BadWords(self.tokenizer_for("bad_words").encode_each(spellings, False))
         structure = params.structured_outputs
         grammar = self._grammars.compile(structure, tier) if structure else None
         rules = Rules(self.sampled_vocab_size, self._stop_ids(params), self.eos_ids, grammar, bad_words)
@@ -161,12 +161,17 @@ class InputPreprocessor:
         self._check(params)
         keep = self.kept_tokens(params)
         advice = "shorten it or set truncate_prompt_tokens"
-        ids, tiles = self._token_ids(prompt, keep, self._length - 1, advice, tier, images), None
+        ids, tiles = self.token_ids(prompt, keep, self.max_model_len - 1, advice, tier, images), None
         if self.images and images:
             ids, tiles = self.images.expand(ids, images, truncated=keep is not None)
-            if len(ids) >= self._length:
-                raise self._too_long(f"{len(ids):,}", self._length - 1, "shorten it or send fewer images")
-        room, stop_ids = self._length - len(ids), self._stop_ids(params)
+            if len(ids) >= self.max_model_len:
+                raise too_long(
+                    f"{len(ids):,}",
+                    self.max_model_len - 1,
+                    self.max_model_len,
+                    "shorten it or send fewer images",
+                )
+        room, stop_ids = self.max_model_len - len(ids), self._stop_ids(params)
         if params.min_tokens and params.allowed_token_ids and stop_ids.issuperset(params.allowed_token_ids):
             raise InvalidArgument("allowed_token_ids holds only stop tokens, which min_tokens forbids")
         phase = Phase.ANSWER
@@ -188,42 +193,21 @@ class InputPreprocessor:
         """What a prompt is truncated to."""
         if params.truncate_prompt_tokens != -1:
             return params.truncate_prompt_tokens
-        wanted = params.max_tokens or self._length
-        return self._length - (wanted if wanted < self._length else 1)
-
-    def prepare_pooled(
-        self, prompt: PackedPrompt, params: PoolingParams = _EMBED, tier: int = LAST_TIER
-    ) -> ProcessedInputs:
-        cut = params.truncate_prompt_tokens
-        most, second_text = self.pooled_length(cut), 0
-        if isinstance(prompt, PackedPair):
-            first, second = (self._pooled_text(text, self._length) for text in (prompt.first, prompt.second))
-            joined, second_text = self._text_for("a pair").encode_pair(
-                first, second, most or self._length, params.max_tokens_per_doc
-            )
-            prompt = pack(joined)
-        elif isinstance(prompt, str | bytes):
-            prompt = self._pooled_text(as_text(prompt), most)
-            if most:
-                prompt = pack(self._text_for("a text prompt").encode_at_most(prompt, most))
-        elif isinstance(prompt, array) and cut:
-            prompt = prompt[:most]
-        ids = self._token_ids(prompt, None, self._length, "shorten it", tier)
-        positions = self.pooling.positions(ids)
-        return ProcessedInputs(ids, 1, frozenset(), [], pooled_positions=positions, second_text=second_text)
+        wanted = params.max_tokens or self.max_model_len
+        return self.max_model_len - (wanted if wanted < self.max_model_len else 1)
 
     def prepare_tokenization(
         self, prompt: PackedPrompt, options: Tokenization, tier: int, images: Sequence[DecodedImage] = ()
     ) -> SampleOutput:
         """A prompt may be longer than the model takes, since that is what a client wants to find out."""
-        tokenizer = self._text_for("tokenize")
+        tokenizer = self.tokenizer_for("tokenize")
         if isinstance(prompt, array):
             _check_ids("the prompt", prompt, max(self._vocab_size, tokenizer.size))
             return options.decoded(tokenizer, prompt.tolist())
         text = self._render(prompt, tier) if isinstance(prompt, SerializedChat) else as_text(prompt)
-        if len(text) > self._most_chars:
+        if len(text) > self.cutter.most_chars:
             raise InvalidArgument(
-                f"the prompt is over the limit of {self._most_chars:,} characters; split it"
+                f"the prompt is over the limit of {self.cutter.most_chars:,} characters; split it"
             )
         special = options.add_special_tokens
         if special is None:
@@ -232,21 +216,6 @@ class InputPreprocessor:
         if self.images and images:
             ids, _ = self.images.expand(ids, images, truncated=False)
         return options.encoded(tokenizer, ids)
-
-    def pooled_length(self, cut: int | None = None) -> int | None:
-        """What a text is cut to. None if one that is too long is refused."""
-        most = self.pooling.max_tokens
-        if self.pooling.always_cuts and self._tokenizer:
-            most = min(most or self._tokenizer.max_length or self._length, self._length)
-        if cut:
-            return min(most or self._length, self._length, cut if cut > 0 else self._length)
-        return most if most and most <= self._length else None
-
-    def _pooled_text(self, text: str, most: int | None) -> str:
-        text = text.lower() if self.pooling.lowercase else text
-        # WordPiece drops blanks and makes one token of an unknown word, so no token bounds the characters.
-        left = self._text_for("a text prompt").truncates_left
-        return self._shorten(text, most, len(text), left) if most else text
 
     def compact(self, params: SamplingParams) -> SamplingParams:
         """Checked parameters with the same meaning, in less memory."""
@@ -296,16 +265,16 @@ class InputPreprocessor:
         _check_ids("logit_bias", params.logit_bias or (), self._vocab_size)
         _check_ids("allowed_token_ids", params.allowed_token_ids or (), self.sampled_vocab_size)
         if params.stop:
-            self._text_for("stop")
+            self.tokenizer_for("stop")
 
-    def _text_for(self, what: str) -> Tokenizer:
-        if self._tokenizer is None:
+    def tokenizer_for(self, what: str) -> Tokenizer:
+        if self.tokenizer is None:
             raise Unsupported(
                 f"{what} needs a tokenizer, and this model has none; set tokenizer in its settings"
             )
-        return self._tokenizer
+        return self.tokenizer
 
-    def _token_ids(
+    def token_ids(
         self,
         prompt: PackedPrompt,
         keep: int | None,
@@ -322,13 +291,13 @@ class InputPreprocessor:
         if keep is not None:
             keep = max(keep - sum(image.num_tokens - len(image.tiles) for image in images), 1)
         if isinstance(prompt, SerializedChat):
-            tokenizer = self._text_for("a chat")
+            tokenizer = self.tokenizer_for("a chat")
             text = self._mark_images(self._render(prompt, tier), images)
-            ids = array("i", tokenizer.encode(self._fit(text, keep, most, advice), False))
+            ids = array("i", tokenizer.encode(self.cutter.fit(text, keep, most, advice), False))
         elif isinstance(prompt, str | bytes | PackedPair):
-            tokenizer = self._text_for("a text prompt")
+            tokenizer = self.tokenizer_for("a text prompt")
             text = self._mark_images(as_text(prompt), images)
-            ids = array("i", tokenizer.encode(self._fit(text, keep, most, advice)))
+            ids = array("i", tokenizer.encode(self.cutter.fit(text, keep, most, advice)))
             start = tokenizer.start_tokens
         else:
             ids = self.images.mark_ids(prompt, images) if self.images and images else prompt
@@ -338,7 +307,7 @@ class InputPreprocessor:
         if not ids:
             raise InvalidArgument("the prompt is empty; send at least one token")
         if len(ids) > most:
-            raise self._too_long(f"{len(ids):,}", most, advice)
+            raise too_long(f"{len(ids):,}", most, self.max_model_len, advice)
         _check_ids("the prompt", ids, self._vocab_size)
         return self._shared(ids)
 
@@ -354,44 +323,15 @@ class InputPreprocessor:
             raise NeedsNextTier
         return text
 
-    def _fit(self, text: str, keep: int | None, most: int, advice: str) -> str:
-        """Spare the tokenizer what cannot fit, or will not be kept."""
-        if keep is not None and keep <= most:
-            return self._shorten(text, keep, most + _ADDED_TOKENS, from_end=True)
-        tokenizer = self._text_for("a text prompt")
-        if len(text) > (most + _ADDED_TOKENS) * tokenizer.longest_token:
-            raise self._too_long(f"over {len(text) // tokenizer.longest_token:,}", most, advice)
-        if len(tokenizer.head(text, most, self._most_chars)) < len(text):
-            raise self._too_long(f"over {most:,}", most, advice)
-        return self._within_limit(text)
-
-    def _shorten(self, text: str, keep: int, at_most: int, from_end: bool) -> str:
-        """A part with the text's first or last `keep` tokens, that `at_most` of the longest would cover."""
-        tokenizer = self._text_for("a text prompt")
-        chars = at_most * tokenizer.longest_token
-        if from_end:
-            return self._within_limit(tokenizer.tail(text[-chars:], keep, self._most_chars))
-        return self._within_limit(tokenizer.head(text[:chars], keep, self._most_chars))
-
-    def _within_limit(self, text: str) -> str:
-        if len(text) > self._most_chars:
-            raise InvalidArgument(
-                f"the prompt's tokens stand for over {self._most_chars:,} characters, which is this model's "
-                "limit; take out long runs of blanks or signs, or send token ids"
-            )
-        return text
-
-    def _too_long(self, count: str, most: int, advice: str) -> InvalidArgument:
-        answer = ", the answer included" if most < self._length else ""
-        return InvalidArgument(
-            f"the prompt has {count} tokens and this model takes {self._length:,}{answer}; {advice}"
-        )
+    @cached_property
+    def cutter(self) -> TextCutter:
+        return TextCutter(self.tokenizer_for("a text prompt"), self.max_model_len)
 
     @cached_property
     def _grammars(self) -> "Grammars":
         from bulkhead.engine.structured_output.grammars import Grammars
 
-        return Grammars(self._text_for("structured_outputs"), self._grammar_sandboxes)
+        return Grammars(self.tokenizer_for("structured_outputs"), self._grammar_sandboxes)
 
 
 def _check_ids(what: str, ids: Collection[int], size: int) -> None:

@@ -8,6 +8,7 @@ from bulkhead.engine.executors import Executors, WorkKind, tier_for
 from bulkhead.engine.inputs.images.decoder import ImageDecoder
 from bulkhead.engine.inputs.images.preprocessor import DecodedImage
 from bulkhead.engine.inputs.packed_prompts import SerializedChat, size_of
+from bulkhead.engine.inputs.pooled_inputs import prepare_pooled
 from bulkhead.engine.inputs.preprocessor import InputPreprocessor, ProcessedInputs
 from bulkhead.engine.inputs.request_size import rules_source_bytes
 from bulkhead.engine.inputs.tokenization import Tokenization
@@ -59,7 +60,7 @@ class InputProcessor:
     ) -> ProcessedInputs:
         preprocessor = self._preprocessor
         if request.pooling:
-            return preprocessor.prepare_pooled(request.prompt, request.pooling, tier)
+            return prepare_pooled(preprocessor, request.prompt, request.pooling, tier)
         prompt, params, resumption = request.prompt, request.params, request.resumption
         # The prompt must come to the same tokens on any day, and for any length of the model.
         if resumption and isinstance(prompt, SerializedChat):

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from bulkhead import values
 from bulkhead.ipc.pooling import POOLED, HeadActivation, PoolingSpec
 from bulkhead.tasks import PoolingParams
 
@@ -17,22 +16,6 @@ _ACTIVATIONS: Mapping[HeadActivation, Callable[[Vector], Vector]] = {
     "softmax": lambda logits: np.exp(logits - np.logaddexp.reduce(logits)),
     "tanh": np.tanh,
 }
-
-
-def read_params(spec: PoolingSpec, params: PoolingParams) -> PoolingParams:
-    """Checked, and with Python's own numbers in place of numpy's."""
-    readers: dict[str, values.Reader] = {
-        "dimensions": values.integer(1, spec.size),
-        "use_activation": values.boolean,
-        "truncate_prompt_tokens": values.integer(-1),
-        "max_tokens_per_doc": values.integer(1),
-    }
-    given = {
-        key: read(key, value) for key, read in readers.items() if (value := getattr(params, key)) is not None
-    }
-    if given.get("truncate_prompt_tokens") == 0:
-        raise values.wrong("truncate_prompt_tokens", "a whole number above 0, or -1", 0)
-    return PoolingParams(params.task, **given)
 
 
 def is_finite(packed: bytes) -> bool:

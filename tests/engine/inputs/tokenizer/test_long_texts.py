@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from bulkhead import SamplingParams, limits
+from bulkhead.engine.inputs.pooled_inputs import prepare_pooled
 from bulkhead.errors import InvalidArgument
 from bulkhead.ipc.pooling import PoolingSpec
 from bulkhead.prompts import Chat
@@ -62,9 +63,9 @@ def test_8_mb_are_refused_or_truncated_after_a_look_at_a_small_part(model, token
 
 def test_nor_does_an_embedding_tokenize_it_all(model, tokenized, monkeypatch):
     with pytest.raises(InvalidArgument, match="over 131,072 tokens"):
-        model[0].prepare_pooled(HUGE)
+        prepare_pooled(model[0], HUGE)
     monkeypatch.setattr(model[0], "pooling", PoolingSpec(max_tokens=32_768))
-    assert len(model[0].prepare_pooled(HUGE).prompt_ids) == 32_768
+    assert len(prepare_pooled(model[0], HUGE).prompt_ids) == 32_768
     assert sum(tokenized) < len(HUGE) / 4
 
 
@@ -76,9 +77,9 @@ def test_what_is_kept_has_the_tokens_of_the_whole_text(model, monkeypatch, kind)
         kept = prepare(preprocessor, text, SamplingParams(truncate_prompt_tokens=keep)).prompt_ids
         assert kept == whole[:start] + whole[start - keep :]
     monkeypatch.setattr(preprocessor, "pooling", PoolingSpec(max_tokens=20_000))
-    assert preprocessor.prepare_pooled(text).prompt_ids == whole[:20_000]
+    assert prepare_pooled(preprocessor, text).prompt_ids == whole[:20_000]
     monkeypatch.setattr(tokenizer, "truncates_left", True)
-    assert preprocessor.prepare_pooled(text).prompt_ids == whole[:start] + whole[start - 20_000 :]
+    assert prepare_pooled(preprocessor, text).prompt_ids == whole[:start] + whole[start - 20_000 :]
 
 
 def test_a_long_text_that_just_fits_is_served(model):

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import re
-from pathlib import Path
 
 from msgspec import convert, structs
 
@@ -18,7 +17,7 @@ from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.files import read_object, read_text
 from bulkhead.prompts import Chat
 from bulkhead.settings import Settings
-from bulkhead.settings.chat import is_inline
+from bulkhead.settings.chat import load_template
 
 log = logging.getLogger("bulkhead")
 
@@ -86,7 +85,7 @@ def _read_setting(setting: str | None, sandbox: Sandbox) -> dict[str, str]:
         return {}
     from bulkhead.engine.inputs.chat.rendering import check_syntax
 
-    template = setting if is_inline(setting) else read_text(Path(setting))
+    template = load_template(setting)
     sandbox.call("chat_template", check_syntax, template)
     return {"default": template}
 

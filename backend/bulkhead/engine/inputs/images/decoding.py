@@ -15,6 +15,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from bulkhead.engine.inputs.images.processors import AnyProcessor
 from bulkhead.errors import InvalidArgument
+from bulkhead.image_sources import is_text
 from bulkhead.limits import MAX_IMAGE_PIXELS
 
 # Pillow reads dozens more, some by running other programs. A phone's MPO is opened as a JPEG.
@@ -67,8 +68,7 @@ def _explaining_failure() -> Iterator[None]:
 
 def _open(data: bytes) -> Image.Image:
     """Only the header is read."""
-    # Each of the formats has a zero or a byte past ASCII early on.
-    if data[:64].isascii() and b"\0" not in data[:64]:
+    if is_text(data):
         # The decoder would skip such a character, and blame the file.
         if stray := data.translate(None, _BASE64)[:1]:
             raise InvalidArgument(f"{_UNKNOWN}, and not valid base64, which has no {chr(stray[0])!a}")
