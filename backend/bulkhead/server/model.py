@@ -19,7 +19,7 @@ from bulkhead.server.launcher_channel import FailureReport, LauncherChannel
 from bulkhead.server.log import TritonHandler
 from bulkhead.server.metrics import MetricsReporter
 from bulkhead.server.multi_lora import MultiLoraFile
-from bulkhead.server.responses import to_triton_text
+from bulkhead.server.triton_text import to_triton_text
 from bulkhead.settings import Settings, read_settings
 
 if TYPE_CHECKING:
