@@ -19,6 +19,7 @@ from bulkhead.launch import Server, access, find_tritonserver, traces
 from bulkhead.launch.gateway import Gateway
 from bulkhead.launch.healer import Healer
 from bulkhead.launch.healing_mark import HealingMark
+from bulkhead.launch.health_monitor import HealthMonitor
 from bulkhead.launch.ports import claim_ports, reachable
 from bulkhead.values import integer, number
 
@@ -120,9 +121,12 @@ def _load(
             raise KeyboardInterrupt
         if server.was_killed:
             raise server.exit_error()
+        monitor.tick()
+        monitor.check_start()
         progress.tick()
 
     server.start()
+    monitor = HealthMonitor(server)
     try:
         server.wait_until_ready(tick)
         if gateway:

@@ -2,23 +2,19 @@
 
 import asyncio
 import logging
-import threading
 import time
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from bulkhead.errors import BulkheadError, Unavailable
 from bulkhead.launch.exit_cause import describe_status
 from bulkhead.launch.heal_policy import WINDOW_S, HealPolicy
 from bulkhead.launch.heal_reports import HealReports
 from bulkhead.launch.health_monitor import Fault, HealthMonitor
+from bulkhead.launch.model_reload import NOT_NEEDED, find_control, is_replaced, start_reload
 from bulkhead.launch.server import Server
 from bulkhead.server.launcher_channel import HealNotice, LoadReport
-
-if TYPE_CHECKING:
-    from bulkhead.launch.model_control import ModelControl
 
 log = logging.getLogger("bulkhead")
 
@@ -31,8 +27,8 @@ class _Reload:
     fault: Fault
     stub: LoadReport
     start_at: float
-    tries: int = 0
-    result: Future[None] | None = None
+    first_try: bool = True
+    result: Future[str] | None = None
     children_before: set[int] = field(default_factory=set)
 
 
@@ -52,7 +48,7 @@ class Healer:
         self._server = server
         self._reload_policy = HealPolicy(max_reloads, backoff_s)
         self._restart_policy = HealPolicy(max_restarts, backoff_s)
-        self._control = _model_control(server) if max_reloads else None
+        self._control = find_control(server) if max_reloads else None
         self._reports = HealReports(server.overrides.get("incident_dir"))
         self._faults: list[Fault] = []
         """Of stubs, and not yet acted on."""
@@ -80,7 +76,7 @@ class Healer:
         elif fault := self._server_fault():
             self._begin_restart([fault], self._schedule_restart(fault))
         elif not self._server.was_told_to_stop:
-            self._faults += self._monitor.stub_faults(kill_hung=self._reload_policy.max_tries > 0)
+            self._faults += self._monitor.stub_faults(kill_hung=self._heals_stubs())
             for fault in list(self._faults):
                 if not self._restart:
                     self._triage(fault)
@@ -143,8 +139,7 @@ class Healer:
         try:
             if hang := self._monitor.server_hang():
                 raise Unavailable(f"tritonserver {hang.detail}")
-            if self._monitor.load_is_hung(set()):
-                raise Unavailable("a stub died or was stopped as it started")
+            self._monitor.check_start()
             if not self._server.check_ready():
                 return
         except BulkheadError as error:
@@ -165,6 +160,10 @@ class Healer:
 
     # A model
 
+    def _heals_stubs(self) -> bool:
+        by_restart = self._restart_policy.max_tries and len(self._monitor.served_models()) == 1
+        return bool(self._reload_policy.max_tries and (self._control or by_restart))
+
     def _triage(self, fault: Fault) -> None:
         """Choose what to do about a stub's fault. It stays in the list while that cannot be told."""
         stub = fault.stub
@@ -176,9 +175,9 @@ class Healer:
         if (state := states.get((stub.name, stub.version))) == "LOADING":
             return None
         self._dead_copies += fault.holds_streams
-        if state != "READY" or self._is_replaced(stub):
+        if state != "READY" or is_replaced(self._server, stub):
             self._faults.remove(fault)
-            return self._reports.record(fault, "report", "that copy had been unloaded or replaced")
+            return self._reports.record(fault, "report", NOT_NEEDED)
 
         others = [each for each in self._server.loaded() if each.stub_pid != stub.stub_pid]
         alone = len(states) == 1 and not others
@@ -202,13 +201,6 @@ class Healer:
         self._faults.remove(fault)
         self._reports.record(fault, "report", f"not healed ({why})")
 
-    def _is_replaced(self, stub: LoadReport) -> bool:
-        place = stub.name, stub.version, stub.instance
-        return any(
-            (each.name, each.version, each.instance) == place and each.started > stub.started
-            for each in self._server.loaded()
-        )
-
     def _schedule_reload(self, name: str, cause: str, uptime_s: float) -> float:
         if (start_at := self._reload_policy.schedule(time.monotonic(), name, uptime_s)) is None:
             raise self._give_up(cause, "--max-reloads", self._reload_policy)
@@ -218,7 +210,9 @@ class Healer:
         name = reload.stub.name
         if reload.result is None:
             if time.monotonic() >= reload.start_at:
-                self._start_reload(reload)
+                assert self._control
+                reload.children_before = self._monitor.children()
+                reload.result = start_reload(self._server, self._control, reload.stub, reload.first_try)
         elif not reload.result.done():
             if self._monitor.load_is_hung(reload.children_before):
                 fault = self._monitor.server_fault("hang", f"waited for a dead stub in the load of {name}")
@@ -226,41 +220,11 @@ class Healer:
         elif error := reload.result.exception():
             reason = error.reason if isinstance(error, BulkheadError) else repr(error)
             reload.start_at = self._schedule_reload(name, f"{name} did not load again: {reason}", 0.0)
-            reload.result = None
+            reload.result, reload.first_try = None, False
             log.error("%s did not load: %s. It is tried again%s.", name, reason, _after(reload.start_at))
         else:
             del self._reloads[name]
-            self._reports.record(reload.fault, "reload", "recovered")
-
-    def _start_reload(self, reload: _Reload) -> None:
-        reload.result = result = Future()
-        reload.children_before = self._monitor.children()
-        reload.tries += 1
-
-        def run() -> None:
-            try:
-                result.set_result(self._reload(reload.stub, first_try=reload.tries == 1))
-            except Exception as error:
-                result.set_exception(error)
-
-        threading.Thread(target=run, name="bulkhead-reload", daemon=True).start()
-
-    def _reload(self, stub: LoadReport, first_try: bool) -> None:
-        """On a thread of its own."""
-        assert self._control
-        # An operator may have been quicker, during the backoff.
-        if self._is_replaced(stub):
-            return
-        if first_try and any(
-            e.name == stub.name and e.stub_pid != stub.stub_pid for e in self._server.loaded()
-        ):
-            # Its other instances and versions serve meanwhile, if there is memory for two copies.
-            self._server.await_orphans()
-            return self._control.force_load(stub.name)
-        # Unloaded, a model refuses requests at once. With a dead stub, each waits a second for its error.
-        self._control.unload(stub.name)
-        self._server.await_orphans()
-        return self._control.load(stub.name)
+            self._reports.record(reload.fault, "reload", reload.result.result())
 
     # Both
 
@@ -277,17 +241,6 @@ class Healer:
         spent = f"{flag} ({policy.max_tries} in {WINDOW_S // 60} minutes) is spent"
         self.close(f"gave up ({spent})")
         return Unavailable(f"{cause}; {spent}")
-
-
-def _model_control(server: Server) -> "ModelControl | None":
-    """None if this server's models cannot be reloaded from here."""
-    if (headers := server.control_headers()) is None:
-        return None
-    try:
-        from bulkhead.launch.model_control import ModelControl
-    except ImportError:
-        return None
-    return ModelControl(server.grpc_address, headers)
 
 
 def _describe(fault: Fault) -> str:

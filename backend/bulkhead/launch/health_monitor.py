@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from bulkhead.errors import Unavailable
 from bulkhead.launch.exit_cause import describe_status
 from bulkhead.launch.server import Server
 from bulkhead.server.launcher_channel import DUMP_SIGNAL, LoadReport
@@ -22,7 +23,9 @@ _MIN_STOPPED_S = 2.0
 _SILENT_STUB_S = 15.0
 """Added to the model's `hang_timeout_s`, as for a stuck loop."""
 _SILENT_SERVER_S = 30.0
+_HALTED = (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED)
 _DUMP_S = 0.1
+_LIST_INTERVAL_S = 0.5
 _HUNG_LOAD_S = 5.0
 """Where Triton notices that a loading stub has died, it takes 2 s."""
 
@@ -62,7 +65,7 @@ class HealthMonitor:
         self._server = server
         self._root = psutil.Process(server.process.pid)
         self._last_tick = self._ready_at = time.monotonic()
-        self._clock = self._answered = self._running = self._tick_s = 0.0
+        self._clock = self._answered = self._running = self._listed = self._tick_s = 0.0
         self._stubs: dict[int, _StubWatch] = {}
         self._halted: dict[int, float] = {}
         self._reported: set[int] = set()
@@ -138,12 +141,19 @@ class HealthMonitor:
 
     def load_is_hung(self, children_before: set[int]) -> bool:
         """Triton waits for ever for a stub that dies before its `initialize`, or is stopped in it."""
-        self._read_reports()
-        loading = self.children() - children_before - self._reported
-        halted = [pid for pid in loading if _status(pid) in (psutil.STATUS_ZOMBIE, psutil.STATUS_STOPPED)]
-        for pid in loading.difference(halted):
-            self._halted.pop(pid, None)
-        return any(self._clock - self._halted.setdefault(pid, self._clock) > _HUNG_LOAD_S for pid in halted)
+        # Listing children reads every process of the machine.
+        if self._clock - self._listed > _LIST_INTERVAL_S:
+            self._listed = self._clock
+            self._read_reports()
+            halted = [pid for pid in self.children() - self._reported if _status(pid) in _HALTED]
+            self._halted = {pid: self._halted.get(pid, self._clock) for pid in halted}
+        since = [then for pid, then in self._halted.items() if pid not in children_before]
+        return any(self._listed - then > _HUNG_LOAD_S for then in since)
+
+    def check_start(self) -> None:
+        """Raises if a server that is starting will wait for ever."""
+        if self.load_is_hung(set()):
+            raise Unavailable("a model's stub died or was stopped as it started, and Triton waits for it")
 
     def _read_reports(self) -> list[LoadReport]:
         reports = self._server.loaded()
