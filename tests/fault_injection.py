@@ -84,6 +84,8 @@ def is_host_broken():
 
 
 def trigger(fault):
+    if fault == "hold":
+        return FaultInjector(os.environ[VARIABLE]).hold()
     if fault == "stop":
         os.kill(os.getpid(), signal.SIGSTOP)
     elif fault == "kill":

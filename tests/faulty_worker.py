@@ -6,6 +6,7 @@ import time
 from itertools import accumulate
 from pathlib import Path
 
+from bulkhead.errors import Unavailable
 from bulkhead.ipc.messages import Probe
 from bulkhead.worker.command_loop import Channel
 from bulkhead.worker.distributed.communicator import RankCommunicator
@@ -17,6 +18,7 @@ POISON, SLOW, trigger = (_injection[name] for name in ("POISON", "SLOW", "trigge
 is_held, is_host_broken, note_tokens, take_fault = (
     _injection[name] for name in ("is_held", "is_host_broken", "note_tokens", "take_fault")
 )
+_CRAMPED_BYTES = 100_000
 
 
 class FaultyWorker(Worker):
@@ -74,7 +76,7 @@ class FaultyWorker(Worker):
             answer = super().step(step)()
             answer.digest ^= 1
             return lambda: answer
-        elif fault and self.settings.tensor_parallel_size > 1:
+        elif fault and fault != "hold" and self.settings.tensor_parallel_size > 1:
             self.armed = (fault, self.communicator.digest)
         elif fault:
             trigger(fault)
@@ -120,3 +122,14 @@ class InPlaceWorker(FaultyWorker):
             for states in self.runner.states if source else ():
                 states[source] = states[step.state_targets[end - 1]]
         return answer
+
+
+class CrampedWorker(FaultyWorker):
+    """As the only rank it has no room for a vision tower, and without one for only a small cache."""
+
+    def load(self, command):
+        if self.rank_info.ranks == 1:
+            if self.settings.takes_images:
+                raise Unavailable("too little memory")
+            self.device.kv_room = lambda profile_run: (_CRAMPED_BYTES, _CRAMPED_BYTES)
+        return super().load(command)

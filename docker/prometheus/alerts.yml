@@ -61,6 +61,18 @@ groups:
         annotations:
           summary: "{{ $labels.model }} replaced its ranks ({{ $labels.cause }}). Run: bulkhead incidents last"
 
+      - alert: BulkheadDegraded
+        expr: max by (instance, model) (bulkhead_missing_ranks) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.model }} runs on fewer ranks than it should. Mend the GPU or node, then run: bulkhead reload"
+
+      - alert: BulkheadSpareInUse
+        expr: max by (instance, model) (bulkhead_retired_devices > 0 and bulkhead_missing_ranks == 0)
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.model }} has given up a GPU for a spare. Run: bulkhead incidents last"
+
       - alert: BulkheadNoStandbys
         expr: |
           group by (instance, model) (max_over_time(bulkhead_rank_pid{role="standby"}[6h]))

@@ -12,6 +12,8 @@ tests:
       - { series: 'bulkhead_requests_finished_total{model="well", reason="refused"}', values: 3x20 }
       - { series: 'bulkhead_rank_pid{model="well", role="standby"}', values: 70x20 }
       - { series: 'bulkhead_restarts_total{model="well", cause="hang"}', values: 1x20 }
+      - { series: 'bulkhead_missing_ranks{model="well"}', values: 0x20 }
+      - { series: 'bulkhead_retired_devices{model="well"}', values: 0x20 }
       - { series: 'bulkhead_preemptions_total{model="well"}', values: 0+1x20 }
       - { series: 'bulkhead_queue_time_seconds_bucket{model="well", le="1"}', values: 0+60x20 }
       - { series: 'bulkhead_queue_time_seconds_bucket{model="well", le="+Inf"}', values: 0+60x20 }
@@ -57,6 +59,11 @@ tests:
       - { series: 'bulkhead_longest_pause_seconds_bucket{model="paused", le="30"}', values: 0+60x20 }
       - { series: 'bulkhead_longest_pause_seconds_bucket{model="paused", le="+Inf"}', values: 0+60x20 }
 
+      - { series: 'bulkhead_missing_ranks{model="shrunk"}', values: 0x5 1x15 }
+      - { series: 'bulkhead_retired_devices{model="shrunk"}', values: 0x5 1x15 }
+      - { series: 'bulkhead_missing_ranks{model="on-a-spare"}', values: 0x20 }
+      - { series: 'bulkhead_retired_devices{model="on-a-spare"}', values: 0x5 1x15 }
+
       - { series: 'bulkhead_state{model="bare", state="ready"}', values: 1x20 }
       - { series: 'bulkhead_rank_pid{model="bare", role="standby"}', values: 70 70 stale }
 
@@ -78,6 +85,8 @@ tests:
           - { labels: '{alertname="BulkheadStalled", model="died-idle"}', value: 1 }
           - { labels: '{alertname="BulkheadStreamsPause", model="paused"}', value: 1 }
           - { labels: '{alertname="BulkheadRanksRestarted", model="swapped"}', value: 1 }
+          - { labels: '{alertname="BulkheadDegraded", model="shrunk"}', value: 1 }
+          - { labels: '{alertname="BulkheadSpareInUse", model="on-a-spare"}', value: 1 }
           - { labels: '{alertname="BulkheadNoStandbys", model="bare"}', value: 1 }
           - { labels: '{alertname="BulkheadQueueFull", model="crowded"}', value: 1 }
           - { labels: '{alertname="BulkheadQueueSlow", model="crowded"}', value: 1 }

@@ -17,7 +17,7 @@ from bulkhead.engine import engine_thread, executors
 from bulkhead.ipc import framing, messages
 from bulkhead.ipc.progress_board import Progress
 from bulkhead.supervisor import group_manager
-from bulkhead.supervisor.hosts.base import Hosts, RankDump, RankProcess, SpawnFailed
+from bulkhead.supervisor.hosts.base import DeviceId, Hosts, RankDump, RankProcess, SpawnFailed
 from tests.cache_layouts import NO_WINDOWS, RECURRENT
 from tests.simulated_runner import SimulatedRunner, digests
 
@@ -79,6 +79,7 @@ class _AtOnce(Executor):
 
 class Rank(RankProcess):
     host = "simulated"
+    device = DeviceId(host, "0")
 
     def __init__(self, host, pid):
         self.pid, self._host, self._loop = pid, host, asyncio.get_running_loop()
@@ -213,6 +214,9 @@ class Host(Hosts):
 
     async def release_memory(self):
         self.cache.clear()
+
+    async def place(self, sizes, retired):
+        return 1
 
     async def close(self):
         pass

@@ -38,6 +38,13 @@ def test_gpu_device_ids_name_one_gpu_for_each_rank(monkeypatch):
             assign_gpus(TWO, gpu_ids(text), "MODEL", 0)
 
 
+def test_spare_gpus_count_as_gpu_device_ids_do_and_stay_visible(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    settings = Settings(model="m", tensor_parallel_size=2, spare_gpus=(0, 3))
+    assert assign_gpus(settings, gpu_ids("2,0"), "MODEL", 0).spare_gpus == (2,)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "6,4,7"
+
+
 def test_model_that_is_not_decoupled_is_refused():
     with pytest.raises(InvalidArgument, match="decoupled: true"):
         config.check({"max_batch_size": 0})

@@ -216,6 +216,20 @@ def test_speculation_fills_in_what_is_left_out():
         parse_settings({"model": "a", "speculative_config": {"prompt_lookup_max": 1, "prompt_lookup_min": 2}})
 
 
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"min_tensor_parallel_size": 2}, "at most tensor_parallel_size, 1"),
+        ({"spare_gpus": 1}, "needs min_tensor_parallel_size"),
+        ({"spare_gpus": "1,b"}, "each entry of spare_gpus"),
+        ({"spare_gpus": [1], "min_tensor_parallel_size": 1, "distributed_executor_backend": "ray"}, "on Ray"),
+    ],
+)
+def test_settings_for_lost_devices_that_cannot_work_are_refused(given, words):
+    with pytest.raises(InvalidArgument, match=words):
+        parse_settings({"model": "a", **given})
+
+
 def test_any_value_is_refused_by_its_key_or_reaches_a_rank_unchanged():
     cases = [(key, value) for key in DECLARED for value in ODD_VALUES]
     cases += [(key, value) for key in REFUSED for value in random.Random(key).sample(ODD_VALUES, 15)]

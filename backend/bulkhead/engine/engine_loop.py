@@ -1,16 +1,18 @@
 """Joins the parts that run on the engine's loop, and takes each request from its admission to its end."""
 
 import asyncio
+import logging
 import secrets
 import time
 from concurrent.futures import Future
 from hashlib import blake2b
 
+from bulkhead.engine.core.capacity import Capacity
 from bulkhead.engine.core.denylist import DENIED_S, Denylist
 from bulkhead.engine.core.engine_core import EngineCore
 from bulkhead.engine.core.interfaces import Proposer
 from bulkhead.engine.core.quarantine import Culprit, Quarantine
-from bulkhead.engine.core.scheduler import Scheduler
+from bulkhead.engine.core.scheduler import ScheduledSequence, Scheduler
 from bulkhead.engine.core.stats_collector import StatsCollector
 from bulkhead.engine.core.whole_prompt_scheduler import WholePromptScheduler
 from bulkhead.engine.executors import Executors
@@ -26,11 +28,13 @@ from bulkhead.engine.outputs.output_processor import OutputProcessor
 from bulkhead.engine.request import RequestState
 from bulkhead.engine.speculation.ngram_proposer import NgramProposer
 from bulkhead.errors import BulkheadError, Cancelled, DeadlineExceeded
+from bulkhead.ipc.messages import Loaded
 from bulkhead.outputs import RequestOutput
 from bulkhead.settings import Settings
 from bulkhead.supervisor.recovery_policy import FaultContext
 from bulkhead.supervisor.supervisor import Supervisor
 
+log = logging.getLogger("bulkhead")
 _FINISH_REASONS = {Cancelled.code: "cancelled", DeadlineExceeded.code: "timeout"}
 _CULPRIT = (
     "this request brought the model's ranks down each time that it ran, also alone, and other work did not; "
@@ -60,6 +64,8 @@ class EngineLoop:
         self._inputs = InputProcessor(model.preprocessor, self._executors, self._images)
         self._admitting: dict[RequestState, asyncio.Task[None]] = {}
         self._denylist = Denylist()
+        self._capacity: Capacity | None = None
+        """Set if the model serves less than it did before it lost a device."""
         self.stats = StatsCollector()
         config, length = model.scheduler_config, model.info.max_model_len
         self.scheduler = WholePromptScheduler(config, length) if model.sizes.is_encoder else Scheduler(config)
@@ -145,6 +151,8 @@ class EngineLoop:
             sequence = unfinished
         else:
             self._outputs.add(request, sequence)
+        if refusal := self._fit(request):
+            raise refusal
         self.scheduler.add(sequence)
         self.core.step_soon()
         return None
@@ -195,6 +203,38 @@ class EngineLoop:
     def on_fault(self, stall_s: float) -> FaultContext:
         steps, encodes = self.core.pause()
         return self._quarantine.on_fault(steps, encodes, stall_s)
+
+    def on_resized(self, loaded: Loaded, gpu_failed: bool) -> None:
+        config, length = self._model.scheduler_config, self._model.info.max_model_len
+        full = Capacity(length, takes_images=config.vision is not None)
+        config = config.with_caches(loaded)
+        capacity = Capacity.of(config, length)
+        self.scheduler.resize(config)
+        self._quarantine.on_resized(capacity, gpu_failed)
+        self._capacity = None if capacity == full else capacity
+        if capacity.max_length < length:
+            log.warning("The KV cache now holds only %s tokens of one sequence", f"{capacity.max_length:,}")
+        self.core.on_delivered = self._end_outgrown if self._capacity else None
+        for request in self._outputs:
+            if refusal := self._fit(request):
+                self.end_request(request, refusal)
+
+    def _fit(self, request: RequestState) -> BulkheadError | None:
+        """Limit a request to the model's capacity. Gives the error if it can go no further."""
+        if self._capacity:
+            for sample in request.samples:
+                self._capacity.limit(sample.sequence)
+                if not sample.finish_reason and (refusal := self._capacity.refusal(sample.sequence)):
+                    return refusal
+        return None
+
+    def _end_outgrown(self, step: list[ScheduledSequence]) -> None:
+        for sequence, *_ in step:
+            is_open = not sequence.ended and not sequence.diagnostic
+            if is_open and len(sequence.tokens) >= sequence.max_length:
+                request = self._outputs[sequence.request_number]
+                if refusal := self._fit(request):
+                    self.end_request(request, refusal)
 
     def on_recovered(self, kept_cache: bool) -> None:
         self._quarantine.on_recovered(kept_cache)

@@ -15,6 +15,7 @@ from bulkhead.engine.engine_loop import EngineLoop
 from bulkhead.engine.inputs.admission import AdmissionControl
 from bulkhead.engine.loading import LoadedModel, load_model
 from bulkhead.errors import Unavailable
+from bulkhead.ipc.messages import Loaded
 from bulkhead.settings import Settings
 from bulkhead.supervisor.hosts.base import Hosts
 from bulkhead.supervisor.hosts.local import LocalHost
@@ -157,6 +158,9 @@ class EngineThread:
         self.state = "recovering"
         return self.engine_loop.on_fault(stall_s)
 
+    def on_resized(self, loaded: Loaded, gpu_failed: bool) -> None:
+        self.engine_loop.on_resized(loaded, gpu_failed)
+
     def on_recovered(self, kept_cache: bool) -> None:
         self.state = "ready"
         self.engine_loop.on_recovered(kept_cache)
@@ -195,4 +199,8 @@ class EngineThread:
             restarts=dict(supervisor.restarts),
             recovery_s=supervisor.recovery_s,
             last_recovery_s=supervisor.last_recovery_s,
+            tensor_parallel_size=supervisor.tensor_parallel_size,
+            missing_ranks=self._settings.ranks
+            - supervisor.tensor_parallel_size * self._settings.pipeline_parallel_size,
+            retired_devices=supervisor.num_retired_devices,
         )

@@ -39,6 +39,8 @@ class Load(Struct, tag=True):
     earlier: "Loaded | None" = None
     """What the model's first ranks answered. Later ones must come to the same sizes."""
     attach: bool = False
+    resize: bool = False
+    """These ranks are fewer than the `earlier` ones or on other devices, and so size their caches anew."""
 
 
 class Probe(Struct, tag=True):
@@ -264,6 +266,8 @@ class RankInfo(Struct, frozen=True):
     """How many of the ranks share its host."""
     address: str = "127.0.0.1"
     """Where it may listen for them."""
+    gpus: tuple[str, ...] = ()
+    """Once a GPU is retired, those of this host's ranks. No other is made visible to them."""
 
 
 class SpawnRequest(Struct, frozen=True):

@@ -30,12 +30,17 @@ def assign_gpus(settings: Settings, config: Mapping[str, Any], kind: str, device
                 f"GPU_DEVICE_IDS in config.pbtxt must list {ranks} different GPU numbers, one for each rank, "
                 f"not {show(listed)}"
             )
+        if spares := [number for number in settings.spare_gpus or () if number not in map(int, ids)]:
+            ids += map(str, spares)
+        if settings.spare_gpus:
+            settings = structs.replace(settings, spare_gpus=tuple(range(ranks, len(ids))))
         # The numbers count among the GPUs that the server was given.
         if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
             given = [part.strip() for part in visible.split(",")]
             if max(map(int, ids)) >= len(given):
+                also = f" and spare_gpus is {spares}" if spares else ""
                 raise InvalidArgument(
-                    f"GPU_DEVICE_IDS is {show(listed)}, and CUDA_VISIBLE_DEVICES gives the server "
+                    f"GPU_DEVICE_IDS is {show(listed)}{also}, and CUDA_VISIBLE_DEVICES gives the server "
                     f"{len(given)} GPUs; count them from 0"
                 )
             ids = [given[int(number)] for number in ids]

@@ -43,6 +43,10 @@ HELP = {
     "bulkhead_kv_cache_blocks": "Blocks in the KV cache.",
     "bulkhead_recurrent_state_usage": "Share of the slots of recurrent state in use, from 0 to 1.",
     "bulkhead_recurrent_state_slots": "Slots of recurrent state.",
+    "bulkhead_tensor_parallel_size": "Ranks that share each layer now.",
+    "bulkhead_missing_ranks": "How many fewer ranks run than the settings ask for. Above 0 is degraded.",
+    "bulkhead_retired_devices": "Devices given up since the load, whether or not a spare took their place.",
+    "bulkhead_draining_copies": "Older copies of the model that open streams still hold after a reload.",
     "bulkhead_rank_pid": "Process id of each active and standby rank.",
 }
 _VLLM_GAUGES = {
@@ -72,6 +76,7 @@ class MetricsReporter:
         self._gauges = GaugeSeries(
             {**labels, "model_instance": instance} if instance else labels, HELP, lease
         )
+        self._lease = lease
         self._counted: dict[SeriesKey, float] = {}
         self._queue = totals.histogram("bulkhead_queue_time_seconds", _SHORT_S)
         self._first_token = totals.histogram("vllm:time_to_first_token_seconds", _SHORT_S)
@@ -89,7 +94,9 @@ class MetricsReporter:
             if (more := value - self._counted.get(key, 0)) > 0:
                 counter.increment(more)
                 self._counted[key] = value
-        self._gauges.update(_gauges(stats))
+        self._gauges.update(
+            _gauges(stats) | {SeriesKey("bulkhead_draining_copies"): self._lease.count_older()}
+        )
 
     def observe(self, records: Iterable[RequestRecord]) -> None:
         for count, record in enumerate(records, 1):
@@ -148,6 +155,9 @@ def _gauges(stats: Stats) -> dict[SeriesKey, float]:
         SeriesKey("bulkhead_recurrent_state_usage"): stats.state_slot_usage,
         SeriesKey("bulkhead_recurrent_state_slots"): stats.state_slots,
         SeriesKey("bulkhead_last_recovery_seconds"): stats.last_recovery_s,
+        SeriesKey("bulkhead_tensor_parallel_size"): stats.tensor_parallel_size,
+        SeriesKey("bulkhead_missing_ranks"): stats.missing_ranks,
+        SeriesKey("bulkhead_retired_devices"): stats.retired_devices,
         # Rounded, as each change is a round trip to Triton.
         SeriesKey("bulkhead_heartbeat_timestamp_seconds"): time.time() // 5 * 5,
     }

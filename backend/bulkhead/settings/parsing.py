@@ -42,7 +42,21 @@ def parse_settings(raw: Mapping[str, object], base: Path | None = None) -> Setti
             found[key] = setting.resolve(key, found[key], base)
     for key, reason in ignored.items():
         log.info("The setting %s has no effect: %s", key, reason)
-    return Settings(**found)
+    settings = Settings(**found)
+    _check_shrinking(settings)
+    return settings
+
+
+def _check_shrinking(settings: Settings) -> None:
+    least, size = settings.min_tensor_parallel_size, settings.tensor_parallel_size
+    if least and least > size:
+        raise values.wrong("min_tensor_parallel_size", f"at most tensor_parallel_size, {size}", least)
+    if settings.spare_gpus and not least:
+        raise InvalidArgument(
+            f"spare_gpus needs min_tensor_parallel_size; set that to {size} to use spares and never shrink"
+        )
+    if settings.spare_gpus and settings.distributed_executor_backend == "ray":
+        raise InvalidArgument("spare_gpus is set, but on Ray every free GPU is a spare; remove it")
 
 
 def _normalize_keys(raw: Mapping[str, object]) -> dict[str, object]:

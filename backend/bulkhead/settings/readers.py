@@ -64,6 +64,12 @@ def device(key: str, value: object) -> str:
     return found
 
 
+def gpu_numbers(key: str, value: object) -> tuple[int, ...]:
+    """A list, one number, or text such as 6,7."""
+    listed = value.strip("[] ").split(",") if isinstance(value, str) else value
+    return tuple(dict.fromkeys(values.several(integer(0, 999), 64)(key, listed)))
+
+
 def block_size(low: int, high: int) -> Reader:
     """A reader of powers of two. vLLM takes sizes below `low`, so those are raised and not refused."""
 

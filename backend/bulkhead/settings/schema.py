@@ -291,6 +291,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_restarts: Annotated[
         int, Setting("restarts within ten minutes before the model is unloaded", integer(0))
     ] = 3
+    min_tensor_parallel_size: Annotated[
+        int | None,
+        Setting("after losing a device, go on with a tensor_parallel_size as low as this", integer(1, 64)),
+    ] = None
+    spare_gpus: Annotated[
+        tuple[int, ...] | None,
+        Setting("idle GPUs that may take the place of a lost one, such as 6,7", readers.gpu_numbers),
+    ] = None
     standby: Annotated[bool, Setting("keep warm standby ranks, for a shorter pause after a fault")] = True
     incident_dir: Annotated[
         str | None, Setting("where incident reports are written", readers.name, resolve=paths.folder)
@@ -300,6 +308,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     def ranks(self) -> int:
         """They are numbered stage by stage."""
         return self.pipeline_parallel_size * self.tensor_parallel_size
+
+    @property
+    def first_gpu(self) -> int:
+        return int(self.device.partition(":")[2] or 0)
 
     @property
     def max_images(self) -> int:

@@ -64,12 +64,12 @@ class Standbys:
         incident = await diagnose(group, self._model, "standby")
         try:
             await self._groups.kill(group)
+            stuck = next(filter(None, map(self._groups.retired.get, group.devices)), None)
         except BulkheadError as error:
-            self._incident_writer.record(incident, "replace standby", error.reason)
-            # More standbys would only pile up beside the one that is stuck.
-            self._stopping = True
-        else:
-            self._incident_writer.record(incident, "replace standby", "ended")
+            stuck = error.reason
+        self._incident_writer.record(incident, "replace standby", stuck or "ended")
+        # More standbys would only pile up beside the one that is stuck.
+        self._stopping |= stuck is not None
 
     async def promote(self) -> WorkerGroup | None:
         """Hand over the standbys once they are warm and answer a probe, or None. No more are started."""

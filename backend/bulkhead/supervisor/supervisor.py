@@ -13,11 +13,12 @@ from bulkhead.settings import Settings
 from bulkhead.supervisor.group_manager import GroupManager
 from bulkhead.supervisor.health.faults import CAUSES, Cause, Fault
 from bulkhead.supervisor.health.step_timeout import StepTimeout
-from bulkhead.supervisor.hosts.base import Hosts, SpawnFailed
+from bulkhead.supervisor.hosts.base import DeviceId, Hosts, SpawnFailed
 from bulkhead.supervisor.incidents.diagnostics import diagnose, diagnose_stuck_loop
 from bulkhead.supervisor.incidents.reports import Incident, incident_folder
 from bulkhead.supervisor.incidents.writer import IncidentWriter
 from bulkhead.supervisor.recovery_policy import FaultAttribution, FaultContext, RecoveryAction, RecoveryPolicy
+from bulkhead.supervisor.replay import load_again
 from bulkhead.supervisor.standbys import Standbys
 from bulkhead.supervisor.worker_group import WorkerGroup
 
@@ -31,6 +32,12 @@ class SupervisorClient(Protocol):
         """No command sent so far will be answered. Send none until `on_recovered`.
 
         `stall_s` is how long the ranks had shown no progress, if the fault is a hang.
+        """
+
+    def on_resized(self, loaded: Loaded, gpu_failed: bool) -> None:
+        """Before `on_recovered`, if the new ranks are on other devices. Their caches may be smaller.
+
+        `gpu_failed`: a GPU that kept failing has been retired, which explains the recent faults.
         """
 
     def on_recovered(self, kept_cache: bool) -> None:
@@ -55,6 +62,7 @@ class Supervisor:
         self._last_answer_time = self._adapter_stall_s = 0.0
         self._unreported: tuple[Incident, RecoveryAction] | None = None
         """An incident whose report has to wait for the result of the running control."""
+        self._num_reported_losses = 0
         self.restarts = dict.fromkeys(cast(tuple[str, ...], CAUSES), 0)
         self.recovery_s = self.last_recovery_s = 0.0
 
@@ -67,6 +75,15 @@ class Supervisor:
     def standby_pids(self) -> list[int]:
         standbys = self._standbys
         return standbys.pids if standbys else []
+
+    @property
+    def tensor_parallel_size(self) -> int:
+        """Below the setting after a shrink."""
+        return len(self._groups.devices) // self._settings.pipeline_parallel_size
+
+    @property
+    def num_retired_devices(self) -> int:
+        return len(self._groups.retired)
 
     @property
     def loop_is_stuck(self) -> bool:
@@ -98,15 +115,8 @@ class Supervisor:
         self._groups.vocabulary = vocabulary
         loaded = await self._load_first_ranks()
         groups, group, standby_group = self._groups, self._active, self._first_standby_group
-        assert group and groups.inspected
-        for note in loaded.notes:
-            log.info("%s: %s", self._name, note)
-        model = groups.inspected.model
-        # A CUDA graph shows no progress until it ends, as if the model were one layer.
-        layers = 1 if groups.inspected.device == "cuda" and not self._settings.enforce_eager else model.layers
-        self.step_timeout = StepTimeout(
-            self._settings.hang_timeout_s, layers, model.hidden_size, loaded.timings, loaded.tower
-        )
+        assert group
+        self._adopt(loaded)
         if standby_group and loaded.shared:
             # The model is not ready until its standbys are, so that the first fault is a swap too.
             self._standbys = Standbys(groups, self._incident_writer, self._name, standby_group)
@@ -117,6 +127,22 @@ class Supervisor:
             raise await self._startup_error(group, group.fault)
         self._activate(group)
         return loaded
+
+    def _adopt(self, loaded: Loaded) -> None:
+        """Take in what the first ranks on a set of devices have measured."""
+        assert self._groups.inspected
+        for note in loaded.notes:
+            log.info("%s: %s", self._name, note)
+        model = self._groups.inspected.model
+        # A CUDA graph shows no progress until it ends, as if the model were one layer.
+        layers = 1 if self._on_gpus and not self._settings.enforce_eager else model.layers
+        self.step_timeout = StepTimeout(
+            self._settings.hang_timeout_s, layers, model.hidden_size, loaded.timings, loaded.tower
+        )
+
+    @property
+    def _on_gpus(self) -> bool:
+        return self._groups.inspected is not None and self._groups.inspected.device == "cuda"
 
     async def _load_first_ranks(self) -> Loaded:
         """A model that fits only without its vision tower is loaded again, for text."""
@@ -132,6 +158,7 @@ class Supervisor:
             log.warning(line, self._name, fault.detail)
         await groups.clear()
         groups.leave_out_tower()
+        groups.inspected = None
         await self.spawn()
         await self.inspect(groups.folder)
         return await self._load_first_ranks()
@@ -169,7 +196,7 @@ class Supervisor:
             self.step_timeout.record_stall(group.last_stall_s, now)
             self._last_answer_time = now
             stall_s, self._adapter_stall_s = group.last_stall_s + self._adapter_stall_s, 0.0
-            on_commit(answers[self._settings.reporting_rank], stall_s)
+            on_commit(answers[self._groups.settings.reporting_rank], stall_s)
 
         group.send(step, self.step_timeout.for_command(step, sent, timeout_scale), on_answers)
 
@@ -204,7 +231,7 @@ class Supervisor:
     def attribute_fault(self, attribution: FaultAttribution) -> None:
         """Report what caused a fault whose `FaultContext` had `attribution_pending`."""
         if attribution.source == "host":
-            self._policy.count_restart(self._serving_time())
+            self._policy.count_restart(self._serving_time(), attribution.number)
         elif attribution.source == "slow":
             self.step_timeout.record_stall(attribution.stall_s, self._groups.watchdog.clock())
             log.warning(
@@ -233,71 +260,115 @@ class Supervisor:
         # If the recovery itself raises, pass that to the loop's exception handler at once.
         self._recovery.add_done_callback(lambda task: task.cancelled() or task.result())
 
-    async def _diagnose(self, group: WorkerGroup) -> Incident:
-        on_gpus = self._groups.inspected and self._groups.inspected.device == "cuda"
-        return await diagnose(
-            group, self._name, "active", self._settings.collective_timeout_s if on_gpus else None
-        )
+    async def _diagnose(self, group: WorkerGroup) -> tuple[Incident, DeviceId | None]:
+        """Also gives the culprit's device, if that may be to blame."""
+        nccl_timeout_s = self._settings.collective_timeout_s if self._on_gpus else None
+        incident = await diagnose(group, self._name, "active", nccl_timeout_s)
+        if isinstance(incident.culprit, int) and incident.cause != "host":
+            return incident, group.processes[incident.culprit].device
+        return incident, None
+
+    def _retire_failing_gpu(self, now: float, context: FaultContext, suspect: DeviceId | None) -> bool:
+        """CPU ranks share their cores, so going on without one of them would cure nothing."""
+        groups = self._groups
+        if (
+            groups.may_shrink
+            and self._on_gpus
+            and (gpu := self._policy.failing_device(now, context, suspect))
+        ):
+            groups.retired.setdefault(gpu, f"GPU {gpu.name} of {gpu.host} keeps failing")
+            return True
+        return False
 
     async def _recover(self, group: WorkerGroup, context: FaultContext) -> None:
-        loop = asyncio.get_running_loop()
+        loop, groups, policy = asyncio.get_running_loop(), self._groups, self._policy
         started, now, last_strike = loop.time(), self._serving_time(), context.last_strike
-        incident, spawn_error = await self._diagnose(group), ""
-        loaded = self._groups.loaded
-        memory_intact = loaded is not None and loaded.shared and incident.gpus_trusted
+        former, gpu_failed = group, False
+        (incident, suspect), spawn_error = await self._diagnose(group), ""
+        memory_intact = groups.loaded is not None and groups.loaded.shared and incident.gpus_trusted
+        action: RecoveryAction
         while True:
-            action = self._policy.choose(now, cast(Cause, incident.cause), context, memory_intact)
+            if self._retire_failing_gpu(now, context, suspect):
+                action, gpu_failed = "replay", True
+            else:
+                action = policy.choose(now, cast(Cause, incident.cause), context, memory_intact, suspect)
             if action == "unload":
-                return self._unload(incident, spawn_error + self._policy.unload_reason)
+                return self._unload(incident, spawn_error + policy.unload_reason)
             context = FaultContext()
             try:
-                group = await self._restart(group, action)
+                group, action = await self._restart(group, action)
             except SpawnFailed as error:
                 log.warning("%s: %s", self._name, error.reason)
-                spawn_error, memory_intact = f"{error.reason}; ", action == "swap"
+                spawn_error, suspect = f"{error.reason}; ", None
+                memory_intact = action == "swap" and not groups.must_move
                 await asyncio.sleep(_SPAWN_RETRY_S)
                 continue
             except BulkheadError as error:
-                return self._unload(incident, error.reason)
+                return self._unload(incident, "; ".join([*self._take_losses(), error.reason]))
+            finally:
+                policy.forgive(groups.retired)
             self.restarts[incident.cause] += 1
             if not group.fault:
                 break
             self._incident_writer.record(incident, action, "the new ranks failed too")
-            incident, spawn_error, memory_intact = await self._diagnose(group), "", False
+            (incident, suspect), spawn_error, memory_intact = await self._diagnose(group), "", False
 
         self.last_recovery_s = loop.time() - started
         self.recovery_s += self.last_recovery_s
         self._activate(group)
+        if groups.may_shrink and group.devices != former.devices:
+            assert groups.loaded
+            self._adopt(groups.loaded)
+            self._client.on_resized(groups.loaded, gpu_failed)
+            self._report_move(incident, shrunk=group.tp_size < former.tp_size)
+        else:
+            self._unreported = (incident, action)
         self._client.on_recovered(kept_cache=action == "swap")
-        self._unreported = (incident, action)
         if not last_strike:
             self._report_pending_incident()
         if self._wants_standbys:
-            self._standbys = Standbys(self._groups, self._incident_writer, self._name)
+            self._standbys = Standbys(groups, self._incident_writer, self._name)
 
-    async def _restart(self, old: WorkerGroup, action: RecoveryAction) -> WorkerGroup:
-        """Returns the new group once it has committed a test step, or has faulted."""
+    def _take_losses(self) -> list[str]:
+        """Why each device was retired, for those that no report has named yet."""
+        losses = list(self._groups.retired.values())[self._num_reported_losses :]
+        self._num_reported_losses += len(losses)
+        return losses
+
+    def _report_move(self, incident: Incident, shrunk: bool) -> None:
+        outcome = "recovered on fewer devices" if shrunk else "recovered on a spare"
+        if losses := self._take_losses():
+            outcome += f" ({'; '.join(losses)})"
+        if shrunk:
+            incident.tensor_parallel_size = self.tensor_parallel_size
+        self._incident_writer.record(incident, "shrink" if shrunk else "replay", outcome)
+
+    async def _restart(self, old: WorkerGroup, action: RecoveryAction) -> tuple[WorkerGroup, RecoveryAction]:
+        """Returns the new group once it has committed a test step, or has faulted.
+
+        Also returns the action taken: a swap turns into a replay if a rank will not die.
+        """
         groups, standbys, group = self._groups, self._standbys, None
         # Reap first: a stopped rank that wakes up could still write to the cache.
         await groups.kill(old)
-        if standbys and action == "swap":
+        if standbys and action == "swap" and not groups.must_move:
             group = await standbys.promote()
         elif standbys:
             await standbys.stop()
         self._standbys = None
-        if action == "replay":
-            await groups.clear()
-        elif group is None:
+        if action == "swap" and group is None:
             await groups.kill_all()
+        if action == "replay" or groups.must_move:
+            group, action = await load_again(groups, self._name), "replay"
         try:
             if group is None:
                 group = await groups.spawn()
-                await groups.prepare(group, attach=action == "swap")
+                await groups.prepare(group, attach=True)
             test_step = scratch_step(self._settings.max_num_seqs, [1])
             await group.call(test_step, self.step_timeout.for_command(test_step, groups.watchdog.clock()))
         except Fault:
             assert group
-        return group
+        return group, action
 
     def _unload(self, incident: Incident, reason: str) -> None:
         self._incident_writer.record(incident, "unload", reason)

@@ -13,7 +13,7 @@ from bulkhead.ipc.framing import CommandFrame, decode_reply, encode, take_frames
 from bulkhead.ipc.messages import Command, Failed, Reply, StepOutput
 from bulkhead.ipc.progress_board import Progress
 from bulkhead.supervisor.health.faults import Cause, Fault
-from bulkhead.supervisor.hosts.base import RankProcess
+from bulkhead.supervisor.hosts.base import DeviceId, RankProcess
 
 _CAUSES: dict[str, Cause] = {"collective": "collective", "device": "device"}
 _MAX_ANSWER_BYTES = 1 << 30
@@ -64,6 +64,10 @@ class WorkerGroup:
         self.loaded = False
         self._faulted = asyncio.Event()
         self._transports: list[asyncio.Transport] = []
+
+    @property
+    def devices(self) -> list[DeviceId]:
+        return [process.device for process in self.processes]
 
     async def connect(self) -> None:
         loop = asyncio.get_running_loop()

@@ -4,6 +4,8 @@ from bisect import bisect_right
 from collections.abc import Callable
 from typing import NamedTuple
 
+from msgspec import structs
+
 from bulkhead.errors import Unavailable
 from bulkhead.ipc.state_budget import SLOTS_PER_SEQUENCE, ample_slots, max_sequences, min_slots
 from bulkhead.machine import show_bytes
@@ -58,6 +60,25 @@ def size_caches(
     if blocks_for(length) > blocks:
         length = bisect_right(range(1, length), blocks, key=blocks_for)
     return CacheSizes(blocks, slots, length)
+
+
+def resize_caches(
+    settings: Settings, rooms: list[RankRoom], length: int, blocks_for: Callable[[int], int], remedy: str
+) -> CacheSizes:
+    """For a model that has lost a device. Sizes that the settings ask for give way if they no longer fit.
+
+    The length stays, since RoPE may depend on it. The engine ends the sequences that outgrow the cache.
+    """
+    try:
+        sizes = size_caches(settings, rooms, length, blocks_for, remedy)
+    except Unavailable:
+        unset = structs.replace(settings, max_model_len=None, num_kv_blocks=None, num_state_slots=None)
+        sizes = size_caches(unset, rooms, length, blocks_for, remedy)
+    return CacheSizes(
+        min(sizes.blocks, settings.num_kv_blocks or sizes.blocks),
+        min(sizes.slots, settings.num_state_slots or sizes.slots),
+        length,
+    )
 
 
 def describe(settings: Settings, sizes: CacheSizes, rooms: list[RankRoom], length: int) -> list[str]:

@@ -18,7 +18,7 @@ from bulkhead.ipc.cache_spec import CacheSpec
 from bulkhead.ipc.messages import Load, Loaded, ModelSizes, scratch_step
 from bulkhead.ipc.vision import LoadedTower
 from bulkhead.models.protocol import ModelLoader, ModelWeights
-from bulkhead.worker.cache_sizing import CacheSizes, RankRoom, describe, size_caches
+from bulkhead.worker.cache_sizing import CacheSizes, RankRoom, describe, resize_caches, size_caches
 from bulkhead.worker.devices.base import Region
 from bulkhead.worker.distributed.communicator import RankCommunicator
 from bulkhead.worker.kv_cache import lay_out_caches
@@ -75,6 +75,8 @@ class RankLoader:
         self._device, self._rendezvous = communicator.device, communicator.rendezvous
         self._settings = self._device.settings
         self._length = self._settings.max_model_len or sizes.max_model_len
+        if command.earlier and command.resize:
+            self._length = command.earlier.max_model_len
         # An encoder takes a text whole, however long it is.
         self._step_tokens = max(step_tokens, self._length) if sizes.is_encoder else step_tokens
         self._regions: list[Region] = []
@@ -86,7 +88,7 @@ class RankLoader:
     def load(self) -> tuple[ModelRunner, Loaded]:
         model_loader, earlier = self._model_loader, self._command.earlier
         weight_bytes = _size_of(model_loader.lay_out)
-        if earlier and sum(self._rendezvous.gather(weight_bytes)) != earlier.weight_bytes:
+        if earlier and not self._has_same_weights(earlier, weight_bytes):
             raise BulkheadError("the model's files have changed since it was loaded; load it again")
         if self._command.attach:
             # The host sent these before the command.
@@ -104,7 +106,7 @@ class RankLoader:
             self._regions[0].protect()
         self._rendezvous.gather(0)
 
-        if earlier:
+        if earlier and not self._command.resize:
             sizes = CacheSizes(earlier.kv_blocks - 1, earlier.state_slots, earlier.max_model_len)
         else:
             sizes = self._size_caches(weights)
@@ -141,6 +143,12 @@ class RankLoader:
             state_bytes=sum(self._rendezvous.gather(_size_of(partial(self._lay_out_states, slots)))),
             tower=self._time_tower(runner),
         )
+
+    def _has_same_weights(self, earlier: Loaded, weight_bytes: int) -> bool:
+        if self._command.resize:
+            # Some weights are copied to every rank, so their total follows the number of ranks.
+            return self._model_loader.manifest() == earlier.manifest
+        return sum(self._rendezvous.gather(weight_bytes)) == earlier.weight_bytes
 
     def _fill(self, weights: ModelWeights, length: int) -> None:
         """The kernels' check borrows the weights' memory, so it needs none of its own for matrices."""
@@ -226,7 +234,8 @@ class RankLoader:
             return CacheSizes(0, 0, length)
         rooms = [RankRoom(*each) for each in self._rendezvous.gather(list(room))]
         remedy = "raise gpu_memory_utilization" if device.name == "cuda" else "free some"
-        sizes = size_caches(settings, rooms, length, self._blocks_for, remedy)
+        size = resize_caches if self._command.resize else size_caches
+        sizes = size(settings, rooms, length, self._blocks_for, remedy)
         device.notes += describe(settings, sizes, rooms, length)
         return sizes
 

@@ -50,6 +50,9 @@ def _run_rank(spawn_request: SpawnRequest, files: RankDescriptors, parent: int) 
     status = 1
     try:
         _set_up_process(f"bulkhead-rank{spawn_request.rank_info.rank}", parent)
+        if gpus := spawn_request.rank_info.gpus:
+            # CUDA starts up on every GPU that it sees, and a wedged one can hang that.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         faulthandler.enable(files.stacks)
         faulthandler.register(signal.SIGUSR1, files.stacks)
         board = ProgressBoard(files.board)

@@ -14,7 +14,7 @@ from bulkhead.worker.devices import open_device
 from bulkhead.worker.devices.base import Region
 from bulkhead.worker.devices.cuda import CudaDevice
 from bulkhead.worker.devices.cuda_driver import DriverError
-from bulkhead.worker.devices.cuda_placement import choose_gpu, configure_nccl
+from bulkhead.worker.devices.cuda_placement import check_spares, choose_gpu, configure_nccl
 
 GIB = 1 << 30
 CONTEXT, LIBRARIES, PEAK = GIB // 2, GIB // 4, 2 * GIB
@@ -201,6 +201,13 @@ def test_cuda_device_errors_are_told_from_others(message, spoils):
 def test_cuda_ranks_of_a_host_take_consecutive_gpus():
     assert [choose_gpu("cuda:2", RankInfo(4 + local, 8, local, 2), 4) for local in (0, 1)] == [2, 3]
     assert choose_gpu("auto", RankInfo(0, 1, 0, 1), 1) == 0
+    assert choose_gpu("cuda:2", RankInfo(1, 2, 1, 2, gpus=("2", "4")), 2) == 1
+
+
+def test_cuda_spare_that_does_not_exist_is_refused():
+    check_spares((3,), 4)
+    with pytest.raises(Unavailable, match="spare_gpus has 4, and this host shows 4 GPUs"):
+        check_spares((3, 4), 4)
 
 
 @pytest.mark.parametrize(

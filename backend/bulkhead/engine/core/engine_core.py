@@ -43,6 +43,8 @@ class EngineCore:
         self._encodes: deque[ScheduledEncode] = deque()
         """In flight: one slice of the vision tower's work."""
         self.num_steps = self.num_encoded_tiles = 0
+        self.on_delivered: Callable[[list[ScheduledSequence]], None] | None = None
+        """Gets each step once its tokens have gone out."""
 
     def step(self) -> None:
         """The first half of a step. It does not wait, so the ranks have the next step when one ends."""
@@ -88,6 +90,8 @@ class EngineCore:
         # The ranks get their next step before the listeners get their turn.
         self.step()
         self._outputs.deliver()
+        if self.on_delivered:
+            self.on_delivered(scheduled)
 
     def step_soon(self) -> None:
         """As `step`, but requests that arrive together start in one step."""

@@ -16,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from bulkhead.engine.core.capacity import Capacity
 from bulkhead.engine.core.control_work import CONTROL, LostWork, control_sequences, control_texts
 from bulkhead.engine.core.encoder_scheduler import ScheduledEncode
 from bulkhead.engine.core.scheduler import ScheduledSequence, Scheduler
@@ -40,6 +41,7 @@ class _QuarantinedRequest:
 
 @dataclass(slots=True)
 class _OpenFault:
+    number: int
     request_numbers: set[int]
     stall_s: float
     """How long the ranks had shown no progress. 0 unless it was a hang."""
@@ -79,7 +81,7 @@ class Quarantine:
         self._failed_batch: list[LostWork] = []
         """What the second fault lost. While there is any, requests run one at a time."""
         self._control: list[Sequence] = []
-        self._failed_controls = self._lost_steps = 0
+        self._failed_controls = self._lost_steps = self._num_faults = 0
         self._last_combination: set[int] = set()
         self._separations: list[_Separation] = []
         self._rng = random.Random(0)
@@ -116,18 +118,21 @@ class Quarantine:
         for sequence, tile, *_ in encodes:
             work = self._add_lost_work(sequence, tile.start, tile.end)
             works[id(work)] = work
-        fault = _OpenFault({work.sequence.request_number for work in works.values()}, stall_s)
+        self._num_faults += 1
+        fault = _OpenFault(
+            self._num_faults, {work.sequence.request_number for work in works.values()}, stall_s
+        )
         self._faults.append(fault)
         if self._failed_batch:
             self._isolated.strikes += 1
             self._isolated.by_chance = any(map(_follows_a_draw, lost))
             self._begin_control()
-            return FaultContext(attribution_pending=True, last_strike=self._isolated.strikes == _STRIKES)
+            return FaultContext(True, last_strike=self._isolated.strikes == _STRIKES, number=fault.number)
         if repeated:
             self._failed_batch, first = list(works.values()), self._faults[0]
             first.untried_together = len(first.request_numbers & fault.request_numbers) > 1
             fault.untried_together = len(fault.request_numbers) > 1
-        return FaultContext(attribution_pending=True)
+        return FaultContext(attribution_pending=True, number=fault.number)
 
     def _add_lost_step(self, step: list[ScheduledSequence]) -> list[LostWork]:
         self._lost_steps += 1
@@ -150,6 +155,24 @@ class Quarantine:
         )
         work.sequence.lost_entries = work.entries
         return work
+
+    def on_resized(self, capacity: Capacity, gpu_failed: bool) -> None:
+        """The inquiry ends if a GPU has explained the faults, or if the lost work no longer fits."""
+        self._max_model_len = capacity.max_length
+        works = [work for request in self._requests.values() for work in request.samples.values()]
+        misfits = [
+            *(w for w in works + self._failed_batch if w.end >= capacity.max_length),
+            *(w for w in works + self._failed_batch if capacity.refusal(w.sequence)),
+            *(sequence for sequence in self._control if sequence.max_length > capacity.max_length),
+        ]
+        if not gpu_failed and not misfits:
+            for work in works:
+                capacity.limit(work.sequence)
+            return
+        for request in list(self._requests.values()):
+            self._release(request)
+        self._end_control()
+        self._faults, self._failed_batch, self._control, self._failed_controls = [], [], [], 0
 
     def on_recovered(self, kept_cache: bool) -> None:
         """Requests that run alone start from an empty cache, in case its contents cause the faults."""
@@ -223,7 +246,7 @@ class Quarantine:
 
     def _attribute(self, fault: _OpenFault, attribution: FaultAttribution) -> None:
         self._faults = [other for other in self._faults if other is not fault]
-        self._on_attributed(attribution)
+        self._on_attributed(attribution._replace(number=fault.number))
 
     def _release(self, request: _QuarantinedRequest) -> None:
         del self._requests[request.number]
@@ -245,10 +268,13 @@ class Quarantine:
             alone = self._isolated.number
         self._scheduler.restrict(alone, set().union(*(s.waiting for s in self._separations)))
 
-    def _begin_control(self) -> None:
+    def _end_control(self) -> None:
         for sequence in self._control:
             if not sequence.ended:
                 self._scheduler.remove(sequence, spoiled=True)
+
+    def _begin_control(self) -> None:
+        self._end_control()
         lost = list(self._isolated.samples.values()) if self._requests else self._failed_batch
         if self._scheduler.whole_prompts:
             self._control = control_texts(lost, self._vocabulary, self._rng)

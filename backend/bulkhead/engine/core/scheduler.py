@@ -7,7 +7,7 @@ limit how many sequences start, and never cause a preemption.
 """
 
 from bisect import insort
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from bulkhead.engine.core.sequence import Sequence
 from bulkhead.engine.core.waiting_queue import WaitingQueue, WaitReason
 from bulkhead.engine.lora.slots import LoraSlots
 from bulkhead.ipc.cache_groups import CacheGroup
+from bulkhead.ipc.messages import Loaded
 from bulkhead.ipc.state_budget import max_sequences
 from bulkhead.ipc.vision import VisionSpec
 
@@ -40,6 +41,17 @@ class SchedulerConfig:
     """Without the zero slot. 0 for a model with no recurrent state."""
     vision: VisionSpec | None = None
     encoder_cache_tokens: int = 0
+
+    def with_caches(self, loaded: Loaded) -> "SchedulerConfig":
+        """For ranks that have sized their caches anew."""
+        return replace(
+            self,
+            blocks=loaded.kv_blocks,
+            cache_groups=loaded.cache_groups,
+            state_slots=loaded.state_slots,
+            vision=self.vision if loaded.tower else None,
+            encoder_cache_tokens=loaded.tower.cache_tokens if loaded.tower else 0,
+        )
 
 
 class ScheduledSequence(NamedTuple):
@@ -66,31 +78,38 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self._step_tokens, self._block_size = config.step_tokens, config.block_size
         self._stages = config.stages
-        self.kv_cache = KVCacheManager(
-            config.cache_groups, config.blocks - 1, config.block_size, config.step_tokens
-        )
         self.slots = LoraSlots(config.adapter_slots)
         self.running: list[Sequence] = []
         self._waiting = WaitingQueue()
-        self.encoder: EncoderScheduler | None = None
-        if config.vision:
-            self.encoder = EncoderScheduler(
-                config.vision, config.encoder_cache_tokens, self.running, config.step_tokens
-            )
-        rows = min(config.rows, config.step_tokens)
-        self.states: StateManager | None = None
-        if config.state_slots:
-            self.states = StateManager(config.state_slots, self.kv_cache, config.block_size)
-            rows = min(rows, max_sequences(config.state_slots))
-        self._find_prefix = (self.states or self.kv_cache).find_prefix
-        self._free_rows = list(reversed(range(rows)))
-        self._fairness = Fairness(self.running, self._waiting, rows, config.step_tokens)
+        self._size_caches(config)
         self._alone: int | None = None
         self._excluded: set[int] = set()
         self._parked: dict[Sequence, None] = {}
         """Those that `restrict` keeps from running."""
         self._gatherer = lost_steps.Gatherer(self.running, self._waiting, self._try_start, self._preempt)
         self.preemptions = self.queried_tokens = self.hit_tokens = 0
+
+    def _size_caches(self, config: SchedulerConfig) -> None:
+        step_tokens = self._step_tokens
+        self.kv_cache = KVCacheManager(config.cache_groups, config.blocks - 1, config.block_size, step_tokens)
+        self.encoder: EncoderScheduler | None = None
+        if config.vision:
+            self.encoder = EncoderScheduler(
+                config.vision, config.encoder_cache_tokens, self.running, step_tokens
+            )
+        rows, states = min(config.rows, step_tokens), None
+        if config.state_slots:
+            states = StateManager(config.state_slots, self.kv_cache, config.block_size)
+            rows = min(rows, max_sequences(config.state_slots))
+        self.states = states
+        self._find_prefix = (states or self.kv_cache).find_prefix
+        self._free_rows = list(reversed(range(rows)))
+        self._fairness = Fairness(self.running, self._waiting, rows, step_tokens)
+
+    def resize(self, config: SchedulerConfig) -> None:
+        """Start over with empty caches of other sizes. The caller removes the sequences that do not fit."""
+        self.restart(kept_cache=False)
+        self._size_caches(config)
 
     @property
     def waiting(self) -> int:

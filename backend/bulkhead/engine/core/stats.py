@@ -89,6 +89,11 @@ class Stats:
     """0 for a model with no recurrent state."""
     free_state_slots: int = 0
     """Those with a snapshot that no sequence is reading count as free."""
+    tensor_parallel_size: int = field(default=0, kw_only=True)
+    missing_ranks: int = field(default=0, kw_only=True)
+    """How many fewer ranks run than the settings ask for. Above 0, the model is degraded."""
+    retired_devices: int = field(default=0, kw_only=True)
+    """Those given up since the load, whether or not a spare took their place."""
 
     @property
     def kv_cache_usage(self) -> float:

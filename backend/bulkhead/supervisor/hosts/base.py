@@ -2,6 +2,7 @@
 
 import socket
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
 from bulkhead.errors import Unavailable
@@ -12,6 +13,14 @@ Condition = Literal["running", "stopped", "exited", "unreachable"]
 
 class SpawnFailed(Unavailable):
     """A rank's process could not be started. Another try may succeed."""
+
+
+class DeviceId(NamedTuple):
+    """What a rank and its standby run on: a GPU, or a share of a host's cores."""
+
+    host: str
+    name: str
+    """For a GPU, as in CUDA_VISIBLE_DEVICES."""
 
 
 class RankDump(NamedTuple):
@@ -26,6 +35,7 @@ class RankDump(NamedTuple):
 class RankProcess(ABC):
     pid: int
     host: str
+    device: DeviceId
     location_suffix = ""
     """Appended to error messages, to name the node of a remote rank."""
     channel: socket.socket
@@ -69,7 +79,18 @@ class Hosts(ABC):
 
     @abstractmethod
     async def release_memory(self) -> None:
-        """Release all weights and KV caches. The next ranks may be placed elsewhere."""
+        """Release all weights and KV caches."""
+
+    @abstractmethod
+    async def place(self, sizes: range, retired: Collection[DeviceId]) -> int:
+        """While no memory is held, choose the devices of all later ranks, none of them `retired`.
+
+        `sizes` are tensor parallel sizes, the largest first. Returns the first for which there are enough
+        devices, spares included. Raises `Unavailable` if there is none.
+        """
+
+    def use_gpus(self) -> None:  # noqa: B027
+        """The first ranks have turned out to run on GPUs."""
 
     @abstractmethod
     async def close(self) -> None: ...

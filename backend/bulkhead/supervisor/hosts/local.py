@@ -6,15 +6,18 @@ import json
 import os
 import signal
 import socket
+from collections.abc import Collection
 from functools import partial
 
 import psutil
 
+from bulkhead.errors import Unavailable
 from bulkhead.ipc.messages import RankDescriptors, RankInfo, SpawnRequest
 from bulkhead.ipc.progress_board import Progress, ProgressBoard
 from bulkhead.settings import Settings
-from bulkhead.supervisor.hosts.base import Condition, Hosts, RankDump, RankProcess, SpawnFailed
+from bulkhead.supervisor.hosts.base import Condition, DeviceId, Hosts, RankDump, RankProcess, SpawnFailed
 from bulkhead.supervisor.hosts.fork_server import ForkServer, wait_for
+from bulkhead.supervisor.hosts.gpu_claims import GpuClaims
 
 _STACK_BYTES = 1 << 16
 _STACK_TIMEOUT_S = 0.15
@@ -132,20 +135,33 @@ def close_memory_fds(memory_fds: dict[int, list[int]]) -> None:
             os.close(descriptor)
 
 
+def _device(number: int) -> DeviceId:
+    """`number` counts among the GPUs that this process sees."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+    return DeviceId(LocalRank.host, visible[number] if number < len(visible) else str(number))
+
+
 class LocalHost(Hosts):
     def __init__(self, settings: Settings) -> None:
-        self._ranks, self._worker_cls = settings.ranks, settings.worker_cls
+        self._settings = settings
+        self._owned = [_device(settings.first_gpu + rank) for rank in range(settings.ranks)]
+        """Those that the settings give the model, and then the spares that it has taken."""
+        self._devices = self._owned[:]
+        """By rank."""
+        self._spares: list[DeviceId] = []
+        self._claims: GpuClaims | None = None
+        self._visible_gpus: tuple[str, ...] = ()
         self._memory_fds: dict[int, list[int]] = {}
         self._fork_server = ForkServer()
 
     async def start(self) -> list[RankProcess]:
         started: list[RankProcess] = []
+        ranks = len(self._devices)
         try:
-            for rank in range(self._ranks):
-                process = LocalRank(
-                    SpawnRequest(RankInfo(rank, self._ranks, rank, self._ranks), self._worker_cls),
-                    self._memory_fds,
-                )
+            for rank, device in enumerate(self._devices):
+                rank_info = RankInfo(rank, ranks, rank, ranks, gpus=self._visible_gpus)
+                process = LocalRank(SpawnRequest(rank_info, self._settings.worker_cls), self._memory_fds)
+                process.device = device
                 await process.start(self._fork_server)
                 started.append(process)
         except BaseException as error:
@@ -158,9 +174,38 @@ class LocalHost(Hosts):
     async def release_memory(self) -> None:
         close_memory_fds(self._memory_fds)
 
+    def use_gpus(self) -> None:
+        self._spares = [_device(number) for number in self._settings.spare_gpus or ()]
+        self._claims = self._claims or GpuClaims()
+        for device in self._owned:
+            self._claims.claim(device.name)
+
+    async def place(self, sizes: range, retired: Collection[DeviceId]) -> int:
+        stages = self._settings.pipeline_parallel_size
+        usable = [device for device in self._owned if device not in retired]
+        for spare in self._spares:
+            wanted = len(usable) < stages * sizes[0] and spare not in self._owned
+            if wanted and self._claims and self._claims.claim_spare(spare.name):
+                self._owned.append(spare)
+                usable.append(spare)
+        size = min(sizes[0], len(usable) // stages)
+        if size < sizes[-1]:
+            taken = [spare.name for spare in self._spares if spare not in self._owned]
+            raise Unavailable(
+                f"there are devices for {len(usable)} of the {stages * sizes[-1]} ranks that "
+                f"min_tensor_parallel_size ({sizes[-1]}) calls for"
+                + (f", and another model has the spare GPU {', '.join(taken)}" if taken else "")
+            )
+        self._devices = usable[: stages * size]
+        if retired and self._claims:
+            self._visible_gpus = tuple(device.name for device in self._devices)
+        return size
+
     async def close(self) -> None:
         close_memory_fds(self._memory_fds)
         await self._fork_server.close()
+        if self._claims:
+            self._claims.close()
 
     def abort(self) -> None:
         self._fork_server.kill()

@@ -46,7 +46,9 @@ def _find_gpu(settings: Settings, rank_info: RankInfo) -> Gpu:
         from bulkhead.worker.devices.cuda_interpreted import InterpretedGpu
 
         return InterpretedGpu(CpuDevice(settings, rank_info))
-    index = placement.choose_gpu(settings.device, rank_info, placement.count_gpus())
+    index = placement.choose_gpu(settings.device, rank_info, visible := placement.count_gpus())
+    if settings.spare_gpus and not rank_info.gpus:
+        placement.check_spares(settings.spare_gpus, visible)
     placement.require_triton()
     return RealGpu(index)
 

@@ -48,9 +48,14 @@ def count_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
+def check_spares(spares: tuple[int, ...], visible: int) -> None:
+    if max(spares) >= visible:
+        raise Unavailable(f"spare_gpus has {max(spares)}, and this host shows {visible} GPUs; count from 0")
+
+
 def choose_gpu(device: str, rank_info: RankInfo, visible: int) -> int:
     """A host's ranks take consecutive GPUs, from the one that `device` names."""
-    first = int(device.partition(":")[2] or 0)
+    first = 0 if rank_info.gpus else int(device.partition(":")[2] or 0)
     if first + rank_info.local_ranks <= visible:
         return first + rank_info.local_rank
     limit = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -35,7 +35,7 @@ class SelfCheck:
         self.needed = False
         if self._device.name == "cuda":
             gpus = self._gather(self._device.label)
-            self.needed = not command.attach and gpus != self.verdict.gpus
+            self.needed = not command.attach and (command.resize or gpus != self.verdict.gpus)
             if self.needed:
                 self.verdict = Verdict(gpus, list(self.verdict.disabled))
             self._turn_off_kernel_paths()

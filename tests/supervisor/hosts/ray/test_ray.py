@@ -2,12 +2,14 @@
 
 import signal
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 from bulkhead.supervisor.hosts.ray.lease import HEARTBEAT_TIMEOUT_S, LEASE_S
 from bulkhead.supervisor.incidents.reports import list_reports, read_report
+from tests.faults.fault_server import unkillable
 from tests.servers import wait_until, wait_until_gone
 from tests.supervisor.hosts.ray.engine_process import PROMPTS, TOKENS, EngineProcess
 from tests.supervisor.hosts.ray.namespaces import Cluster, skip_reason
@@ -97,15 +99,23 @@ def test_a_node_that_lacks_the_model_is_named(cluster, tiny_llama):
     cluster.wait_until_clean()
 
 
-def test_each_stage_gets_one_node_and_its_gpus_and_a_killed_engine_leaves_nothing(cluster, tiny_llama):
+def test_stages_get_a_node_each_then_a_spare_gpu_then_one_node_and_a_killed_engine_leaves_nothing(
+    cluster, tiny_llama
+):
     from tests.checkpoints import reference_greedy
 
     # Ray only counts GPUs. The ranks find that there are none, and compute on the CPU.
     settings = SMALL | {"device": "auto", "tensor_parallel_size": 2, "pipeline_parallel_size": 2}
-    with EngineProcess(cluster.head, cluster.access, model=tiny_llama, standby=False, **settings) as engine:
+    settings |= {"min_tensor_parallel_size": 1, "standby": False}
+
+    def gpus_seen(machine):
+        return {rank.environ()["CUDA_VISIBLE_DEVICES"] for rank in machine.ranks().values()}
+
+    with EngineProcess(cluster.head, cluster.access, model=tiny_llama, **settings) as engine:
         expected = reference_greedy(tiny_llama, PROMPTS[:1], TOKENS)
         assert engine.receive() == "ready"
-        assert engine.generate()[:1] == expected
+        expected += (first := engine.generate())[1:]
+        assert first == expected
         ranks = [list(machine.ranks().values()) for machine in cluster.machines[1:3]]
         assert sorted(sorted(rank.name()[-1] for rank in stage) for stage in ranks) == [
             ["0", "1"],
@@ -114,6 +124,26 @@ def test_each_stage_gets_one_node_and_its_gpus_and_a_killed_engine_leaves_nothin
         for rank in ranks[0] + ranks[1]:
             assert len(set(rank.environ()["CUDA_VISIBLE_DEVICES"].split(",")) & {"0", "1", "2"}) == 2
             assert rank.environ()["NCCL_SOCKET_IFNAME"] == "eth0"
+
+        wedged, (kept, lost) = ranks[0][0], cluster.machines[1:3]
+        with ExitStack() as faults:
+            assert engine.generate(lambda: faults.enter_context(unkillable(wedged.pid))) == expected
+            stats = engine.ask("stats")
+            assert (stats["retired_devices"], stats["missing_ranks"]) == (1, 0)
+            # Ray may grant the wedged GPU again, so the node's third is reserved too.
+            assert "0,1,2" in {",".join(sorted(gpus.split(","))) for gpus in gpus_seen(kept)}
+
+            def lose_node():
+                """Unlike a partition, this leaves no TCP connection backing off for the next test."""
+                (raylet,) = lost.processes("raylet/raylet")
+                raylet.suspend()
+                faults.callback(raylet.resume)
+                lost.processes("ray::Bulkhead")[0].kill()
+
+            assert engine.generate(lose_node) == expected
+            stats = engine.ask("stats")
+            assert (stats["missing_ranks"], stats["restarts"]["host"]) == (2, 1)
+            assert set(stats["active_pids"]) <= set(kept.ranks())
         cluster.head.processes("engine_process.py")[0].kill()
         cluster.wait_until_clean()
     assert not any(machine.unroutable_packets() for machine in cluster.machines)

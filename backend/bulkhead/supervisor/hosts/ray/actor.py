@@ -18,7 +18,7 @@ class BulkheadNode:
     def version(self) -> str:
         return version(DISTRIBUTION)
 
-    def listen(self, secret: bytes, gpus: bool) -> tuple[str, int]:
+    def listen(self, secret: bytes, gpus: bool) -> tuple[str, int, list[str]]:
         # Ranks inherit this environment. Set here too, as Ray can be told not to.
         ids = ray.get_runtime_context().get_accelerator_ids()["GPU"] if gpus else []
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(ids)
@@ -26,7 +26,7 @@ class BulkheadNode:
         with contextlib.suppress(PermissionError):
             os.setpriority(os.PRIO_PROCESS, 0, min(os.nice(0), 0))
         self._node = Node(ray.util.get_node_ip_address(), secret)  # type: ignore[no-untyped-call]
-        return self._node.address, self._node.port
+        return self._node.address, self._node.port, ids
 
     def serve(self) -> None:
         """Runs on the main thread, since the ranks are killed when the thread that started them ends."""

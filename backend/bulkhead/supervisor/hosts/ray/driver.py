@@ -63,11 +63,12 @@ class RayDriver:
         advice = "check RAY_ADDRESS, and that this machine is one of its nodes (ray start --address)"
         await self._expect(wire.Joined, timeout_s, "raise startup_timeout_s" if self.private else advice)
 
-    async def place(self, wait_s: float, start_timeout_s: float) -> list[wire.NodeAddress]:
+    async def place(self, command: wire.Reserve) -> list[wire.NodeAddress]:
         assert self._writer
-        wire.send(self._writer, wire.Reserve(wait_s, start_timeout_s))
-        await self._expect(wire.Reserved, wait_s + _MARGIN_S, "check its head node")
-        return (await self._expect(wire.Placed, start_timeout_s + _MARGIN_S, "check its head node")).nodes
+        wire.send(self._writer, command)
+        await self._expect(wire.Reserved, command.wait_s + _MARGIN_S, "check its head node")
+        placed = await self._expect(wire.Placed, command.start_timeout_s + _MARGIN_S, "check its head node")
+        return placed.nodes
 
     async def _expect(self, kind: type[Item], timeout_s: float, advice: str) -> Item:
         async def receive() -> object:

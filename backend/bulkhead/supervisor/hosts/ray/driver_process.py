@@ -95,7 +95,7 @@ def run(folder: str) -> None:
     while True:
         command = receive(wire.Reserve)
         try:
-            placement.reserve(command.wait_s, lambda reason: send(wire.Waiting(reason)))
+            placement.reserve(command, lambda reason: send(wire.Waiting(reason)))
             send(wire.Reserved())
             send(wire.Placed(placement.start_actors(command.start_timeout_s)))
         except Unavailable as error:

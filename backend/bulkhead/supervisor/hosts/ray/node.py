@@ -44,6 +44,8 @@ class Node:
         self._writer: asyncio.StreamWriter | None = None
         self._channels: dict[int, socket.socket] = {}
         self._ranks: dict[int, LocalRank] = {}
+        self._unkillable: set[int] = set()
+        """These are waited for only once."""
         self._memory_fds: dict[int, list[int]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -159,7 +161,9 @@ class Node:
     async def _kill(self, number: int, timeout_s: float) -> bool:
         if channel := self._channels.pop(number, None):
             channel.close()
+        timeout_s = 0 if number in self._unkillable else timeout_s
         if (rank := self._ranks.get(number)) and not await rank.kill(timeout_s):
+            self._unkillable.add(number)
             return False
         self._ranks.pop(number, None)
         return True

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray._private.state import available_resources_per_node
@@ -51,6 +51,25 @@ def _probe_nodes() -> tuple[list[RayNode], list[RayNode]]:
     return [node for node, up in answers if up], [node for node, up in answers if not up]
 
 
+class _Offer(NamedTuple):
+    """What one node has of the ranks' resource."""
+
+    node: RayNode
+    free: int
+    retired: int
+    """Devices that Ray counts as free, and that are not to be used."""
+    per_rank: int
+
+    @property
+    def ranks(self) -> int:
+        return max(0, self.free // self.per_rank - self.retired)
+
+    def describe(self, resource: str) -> str:
+        address, total = self.node["NodeManagerAddress"], self.node["Resources"].get(resource, 0)
+        retired = f" ({self.retired} retired)" if self.retired else ""
+        return f"{address} has {self.free} of {total:g} free{retired}"
+
+
 class NodePlacement:
     def __init__(self, join: wire.JoinCluster) -> None:
         self._join = join
@@ -65,51 +84,57 @@ class NodePlacement:
             remove_placement_group(self._group)
         self._group, self._actors = None, []
 
-    def reserve(self, wait_s: float, on_wait: Callable[[str], None]) -> None:
+    def reserve(self, command: wire.Reserve, on_wait: Callable[[str], None]) -> None:
         self._release()
-        join, started, last_reason = self._join, time.monotonic(), ""
+        join, wait_s, started, last_reason = self._join, command.wait_s, time.monotonic(), ""
         while True:
             nodes, unreachable = _probe_nodes()
             has_gpus = any(node["Resources"].get("GPU") for node in nodes + unreachable)
             resource: wire.Resource = self._resource or ("GPU" if has_gpus else "CPU")
             per_rank = join.threads if resource == "CPU" else 1
             available = available_resources_per_node()  # type: ignore[no-untyped-call]
-            free = [int(available.get(node["NodeID"], {}).get(resource, 0)) for node in nodes]
-            assignment = assign_ranks([amount // per_rank for amount in free], join.stages, join.tp_size)
-            waited_s = time.monotonic() - started
-            good_enough = assignment and (
-                not splits_a_stage(assignment, join.tp_size) or waited_s >= min(_SPLIT_AFTER_S, wait_s)
-            )
-            if (
-                assignment
-                and good_enough
-                and self._create_group(
-                    nodes, [{resource: len(node_ranks) * per_rank} for node_ranks in assignment]
+            offers = [
+                _Offer(
+                    node,
+                    int(available.get(node["NodeID"], {}).get(resource, 0)),
+                    command.num_retired.get(node["NodeManagerAddress"], 0),
+                    per_rank,
                 )
-            ):
+                for node in nodes
+            ]
+            # As `assign_ranks` orders them.
+            offers.sort(key=lambda offer: offer.ranks, reverse=True)
+            waited_s = time.monotonic() - started
+            for tp_size in command.tp_sizes if waited_s >= wait_s else command.tp_sizes[:1]:
+                if assignment := assign_ranks([offer.ranks for offer in offers], join.stages, tp_size):
+                    break
+            good_enough = assignment and (
+                not splits_a_stage(assignment, tp_size) or waited_s >= min(_SPLIT_AFTER_S, wait_s)
+            )
+            if assignment and good_enough and self._create_group(offers, assignment, resource):
                 self._resource, self._assignment = resource, assignment
                 return
-            node_notes = [
-                f"{node['NodeManagerAddress']} has {amount} of {node['Resources'].get(resource, 0):g} free"
-                for node, amount in zip(nodes, free, strict=True)
-            ] + [f"{node['NodeManagerAddress']} does not answer" for node in unreachable]
-            ranks = join.stages * join.tp_size
+            node_notes = [offer.describe(resource) for offer in offers]
+            node_notes += [f"{node['NodeManagerAddress']} does not answer" for node in unreachable]
+            ranks = join.stages * tp_size
             need = f"{ranks} rank{'s' * (ranks > 1)} of {per_rank} {resource}{'s' * (per_rank > 1)}"
             problem = "did not grant the placement group" if assignment else "is too small"
             reason = f"{problem} for {need}: {', '.join(sorted(node_notes)[:32])}"
             if waited_s >= wait_s:
-                raise Unavailable(
-                    f"{reason}; add nodes, or lower tensor_parallel_size or pipeline_parallel_size"
-                )
+                key = "min_tensor_parallel_size" if tp_size < join.tp_size else "tensor_parallel_size"
+                raise Unavailable(f"{reason}; add nodes, or lower {key} or pipeline_parallel_size")
             if not assignment and waited_s >= _SPLIT_AFTER_S and reason != last_reason:
                 on_wait(last_reason := reason)
             time.sleep(_POLL_S)
 
-    def _create_group(self, nodes: list[RayNode], bundles: list[dict[str, float]]) -> bool:
-        selector = {"ray.io/node-id": f"in({','.join(node['NodeID'] for node in nodes)})"}
-        self._group = placement_group(
-            bundles, "STRICT_SPREAD", bundle_label_selector=[selector] * len(bundles)
-        )
+    def _create_group(self, offers: list[_Offer], assignment: list[list[int]], resource: str) -> bool:
+        clean = ",".join(offer.node["NodeID"] for offer in offers if not offer.retired)
+        bundles: list[dict[str, float]] = []
+        selectors = []
+        for offer, ranks in zip(offers, assignment, strict=False):
+            bundles.append({resource: (len(ranks) + offer.retired) * offer.per_rank})
+            selectors.append({"ray.io/node-id": f"in({offer.node['NodeID'] if offer.retired else clean})"})
+        self._group = placement_group(bundles, "STRICT_SPREAD", bundle_label_selector=selectors)
         if not self._group.wait(_GRANT_TIMEOUT_S):
             self._release()
         return self._group is not None
@@ -144,8 +169,8 @@ class NodePlacement:
         for actor in self._actors:
             actor.serve.remote()
         return [
-            wire.NodeAddress(host, port, ranks)
-            for (host, port), ranks in zip(addresses, self._assignment, strict=True)
+            wire.NodeAddress(host, port, ranks, gpus)
+            for (host, port, gpus), ranks in zip(addresses, self._assignment, strict=True)
         ]
 
     @staticmethod

@@ -4,7 +4,7 @@ import socket
 
 from bulkhead.ipc.messages import RankInfo
 from bulkhead.ipc.progress_board import Progress
-from bulkhead.supervisor.hosts.base import Condition, RankDump, RankProcess, SpawnFailed
+from bulkhead.supervisor.hosts.base import Condition, DeviceId, RankDump, RankProcess, SpawnFailed
 from bulkhead.supervisor.hosts.fork_server import IMPORT_TIMEOUT_S
 from bulkhead.supervisor.hosts.ray import wire
 from bulkhead.supervisor.hosts.ray.node_connection import NodeConnection
@@ -19,9 +19,12 @@ class RemoteRank(RankProcess):
     So a node that is lost during a start faults the group like any other loss, and leads to a replay.
     """
 
-    def __init__(self, connection: NodeConnection, number: int, rank_info: RankInfo) -> None:
+    def __init__(
+        self, connection: NodeConnection, number: int, rank_info: RankInfo, device: str = ""
+    ) -> None:
         self._connection, self._number, self._rank_info = connection, number, rank_info
         self.pid, self.host = 0, connection.node.address
+        self.device = DeviceId(self.host, device or str(rank_info.local_rank))
         self.location_suffix = f" (on node {self.host})"
         self.channel, far = socket.socketpair()
         far.close()

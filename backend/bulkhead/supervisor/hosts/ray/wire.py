@@ -47,6 +47,10 @@ class Reserve(Struct):
     """How long to wait for free resources."""
     start_timeout_s: float
     """How long the actors may then take to start."""
+    tp_sizes: list[int]
+    """The largest first. A later one is taken only once `wait_s` is over."""
+    num_retired: dict[str, int]
+    """By node, how many devices must not be used. Ray may grant just those, so as many more are reserved."""
 
 
 class Joined(Struct, tag=True):
@@ -67,6 +71,8 @@ class NodeAddress(Struct):
     address: str
     port: int
     ranks: list[int]
+    gpus: list[str] = []
+    """Those that Ray has granted."""
 
 
 class Placed(Struct, tag=True):

@@ -1,0 +1,39 @@
+"""Which of this machine's GPUs belong to a model, so that none takes another's as a spare.
+
+A GPU that looks idle may belong to a model that is loading or replaying. So each model announces its GPUs
+by names in the abstract socket namespace, which need no file and vanish when their process ends.
+"""
+
+import contextlib
+import secrets
+import socket
+from hashlib import blake2b
+from pathlib import Path
+
+
+def _prefix(gpu: str) -> str:
+    return f"bulkhead-gpu-{blake2b(gpu.encode(), digest_size=8).hexdigest()}-"
+
+
+class GpuClaims:
+    def __init__(self) -> None:
+        self._held: dict[str, socket.socket] = {}
+
+    def claim(self, gpu: str) -> None:
+        """Models may share a GPU that their settings give them."""
+        if gpu not in self._held:
+            self._held[gpu] = socket.socket(socket.AF_UNIX)
+            self._held[gpu].bind(f"\0{_prefix(gpu)}{secrets.token_hex(8)}")
+
+    def claim_spare(self, gpu: str) -> bool:
+        """False if another model has it. The claim comes first, so two that try at once cannot both win."""
+        self.claim(gpu)
+        with contextlib.suppress(OSError):
+            if Path("/proc/net/unix").read_text("latin-1").count(f"@{_prefix(gpu)}") == 1:
+                return True
+        self._held.pop(gpu).close()
+        return False
+
+    def close(self) -> None:
+        while self._held:
+            self._held.popitem()[1].close()
