@@ -197,7 +197,7 @@ class Host(Hosts):
     def answer(self, command):
         if isinstance(command, messages.Inspect):
             facts = messages.ModelSizes(VOCABULARY, 1024, 32, LENGTH, {})
-            return messages.Inspected(facts, "cpu", self.step_tokens, "")
+            return messages.Inspected(facts, "cpu", self.step_tokens, "", {"config.json": "{}"})
         if isinstance(command, messages.Load):
             timings = [(1, STEP_S), (32, STEP_S)]
             return messages.Loaded(
