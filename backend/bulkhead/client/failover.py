@@ -44,6 +44,8 @@ class Attempt:
     """The client sets it once the call exists."""
     verdict: tuple[Failure, BulkheadError] | None = None
     """Why it was cancelled, if that was to leave its replica."""
+    given_up: bool = False
+    """It has used up the time that a request may wait for a server."""
     stopping_since: float = math.inf
 
 
@@ -162,7 +164,8 @@ class Failover:
         drained = failure is Failure.STOPPING and now - attempt.stopping_since > _NOTICE_S
         was_cut = progressed or failure.is_crash or drained or attempt.verdict is not None
         if was_cut:
-            self._accepted, self._moving, self._cut_at = True, True, now
+            self._accepted = self._moving = True
+            self._cut_at = -math.inf if attempt.given_up else now
             self._full.clear()
         if failure.is_crash:
             self._crashes += 1
@@ -195,17 +198,12 @@ class Failover:
         elif replica.card.state == "dead":
             if attempt.heard_at <= replica.known_at:
                 self._leave(attempt, Failure.STUB_DEAD, "no longer answers: its stub has died")
-        elif table.is_silent(replica) or (reloaded and quiet_s >= _QUIET_S):
-            # It may yet go on: a frozen server can thaw, and a copy that was replaced finishes its streams.
-            silent = table.is_silent(replica)
-            overdue = (replica.silent_s if silent else quiet_s) > table.resume_timeout_s
-            if overdue or self._can_move(attempt, crashed=True):
-                finding = "no longer answers" if silent else "was loaded again under the request"
-                self._leave(attempt, Failure.SILENT, finding)
+        elif table.is_silent(replica):
+            self._doubt(attempt, "no longer answers", replica.silent_s, now)
         elif replica.card.state == "unloaded":
-            # A copy that is unloaded finishes its requests, unless its stub has died.
-            if quiet_s > max(table.resume_timeout_s, _QUIET_S) or self._can_move(attempt, crashed=False):
-                self._leave(attempt, Failure.UNLOADED, "has been unloaded")
+            self._doubt(attempt, "has been unloaded", quiet_s, now)
+        elif reloaded and quiet_s >= _QUIET_S:
+            self._doubt(attempt, "was loaded again under the request", quiet_s, now)
         elif not replica.card.is_serving:
             attempt.stopping_since = min(attempt.stopping_since, now)
             # Any other request would lose the work that has been done for it.
@@ -262,6 +260,12 @@ class Failover:
         replica.requests.add(self)
         replica.used_at = now
         return self._attempt
+
+    def _doubt(self, attempt: Attempt, finding: str, waited_s: float, now: float) -> None:
+        """It may yet go on: a frozen server can thaw, and a replaced copy that lives finishes its streams."""
+        attempt.given_up = waited_s > max(self._table.resume_timeout_s, _QUIET_S) or now >= self._deadline
+        if attempt.given_up or self._can_move(attempt, crashed=True):
+            self._leave(attempt, Failure.SILENT, finding)
 
     def _leave(self, attempt: Attempt, failure: Failure, finding: str) -> None:
         reason = f"the model {show(self._model)} at {attempt.replica.address} {finding}"

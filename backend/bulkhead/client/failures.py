@@ -19,7 +19,7 @@ class Failure(Enum):
     STUB_DEAD = auto()
     STUCK = auto()
     SILENT = auto()
-    """The client's own finding, for a replica that no longer answers."""
+    """The client's own finding, for a copy of the model that no longer answers or is no longer loaded."""
     MODEL_FAILED = auto()
     STOPPING = auto()
     UNLOADED = auto()
