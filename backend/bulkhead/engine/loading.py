@@ -43,7 +43,8 @@ class LoadedModel:
     def refresh_fingerprint(self) -> None:
         """New ranks have read the weights' files, which may have been replaced since the load."""
         if digest := self.digest_weights:
-            in_background(lambda: setattr(self.fingerprint, "weights", digest()))
+            # Nobody waits for it, and cancelling the future leaves the work alone.
+            in_background(lambda: setattr(self.fingerprint, "weights", digest())).cancel()
 
     def close(self) -> None:
         self.adapters.close()
@@ -73,8 +74,11 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
     await in_background(lambda: hub.fetch_weights(settings, progress))
     digest_weights = partial(weights_digest, folder, settings.load_format)
     weights = in_background(digest_weights)
-    loaded = await supervisor.load(tokenizer.size if tokenizer else None)
-    weights_read = await weights
+    try:
+        loaded = await supervisor.load(tokenizer.size if tokenizer else None)
+        weights_read = await weights
+    finally:
+        weights.cancel()
 
     sizes, length = inspected.model, loaded.max_model_len
     images = load_image_preprocessor(settings, folder, tokenizer, inspected, loaded)

@@ -1,5 +1,6 @@
 """A resumable stream's token and delivered tokens, and the checks that they fit a request and a model."""
 
+import json
 import secrets
 import zlib
 from array import array
@@ -8,7 +9,7 @@ from datetime import datetime
 from hashlib import blake2b
 from typing import NamedTuple, Self
 
-from msgspec import msgpack, structs
+from msgspec import structs
 
 from bulkhead import limits, values
 from bulkhead.engine.inputs.model_fingerprint import DIGEST_BYTES, ModelFingerprint
@@ -110,9 +111,13 @@ def _pack(what: str, sample: DeliveredSample) -> Delivered:
 
 def _checksums(params: SamplingParams) -> dict[str, int]:
     """Defaults are left out, so that a version with more parameters reads the same."""
-    given = structs.asdict(params) | {"logit_bias": sorted((params.logit_bias or {}).items()) or None}
+    given = structs.asdict(params)
+    if structure := params.structured_outputs:
+        given["structured_outputs"] = {
+            key: value for key, value in structs.asdict(structure).items() if value
+        }
     return {
-        key: zlib.crc32(msgpack.encode(value))
+        key: zlib.crc32(json.dumps(value, sort_keys=True).encode())
         for key, value in given.items()
         if value != _DEFAULTS[key] and key not in _MAY_CHANGE
     }
