@@ -145,8 +145,11 @@ def test_a_gpu_rank_with_sound_kernels_passes_its_self_check_in_fp8(written, nam
 
 
 @pytest.mark.parametrize("name", SAMPLE)
-def test_an_adapter_on_two_stages_through_a_killed_rank_and_a_prefix_hit(written, adapted, name):
+def test_an_adapter_on_two_stages_through_a_killed_rank_and_a_prefix_hit(
+    written, adapted, name, monkeypatch, capfd
+):
     (folder, _), (adapter, reference), (prompt,) = written(name), adapted(name), prompts(70)
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     params = SamplingParams(temperature=0, max_tokens=60, ignore_eos=True, lora_name="tuned")
     settings = {"pipeline_parallel_size": 2, "max_num_batched_tokens": 24, "dtype": "float32"}
     with Engine(folder, **settings, **LORA) as engine:
@@ -165,6 +168,9 @@ def test_an_adapter_on_two_stages_through_a_killed_rank_and_a_prefix_hit(written
         (again,) = engine.generate([prompt], params, progress=False)
         assert again.outputs[0].token_ids == tokens
         assert engine.stats().prefix_hit_tokens
+    imports = capfd.readouterr().err
+    # Arithmetic on the meta device imports torch's compiler, which costs each rank seconds.
+    assert "torch.nn" in imports and "torch._dynamo" not in imports
     with torch.no_grad():
         logits = reference(input_ids=torch.tensor([prompt + tokens[:-1]])).logits
     assert tokens == logits[0, len(prompt) - 1 :, :TOKENIZER_SIZE].argmax(-1).tolist()

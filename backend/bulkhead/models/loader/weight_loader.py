@@ -211,7 +211,8 @@ class WeightLoader:
     ) -> Tensor:
         """What `convert` makes of a small stored tensor in float32, such as this rank's part of it."""
         entry = self._checkpoint.take(self._stored_name(name), shape)
-        out = self._allocate(tuple(convert(torch.empty(shape, device="meta")).shape), torch.float32)
+        # Not on the meta device, where arithmetic imports torch's compiler and so takes seconds.
+        out = self._allocate(tuple(convert(torch.zeros(shape, device="cpu")).shape), torch.float32)
         self._copy(out, lambda: convert(entry.whole().float().reshape(shape)))
         return out
 
