@@ -17,6 +17,7 @@ from bulkhead.gateway.fields import Body
 from bulkhead.gateway.incoming import Incoming
 from bulkhead.gateway.offload import offload
 from bulkhead.gateway.replies import json_response
+from bulkhead.gateway.tools.definitions import read_object_schema
 from bulkhead.gateway.tools.plan import ReasoningRequest
 
 _NO_EFFECT = {"cache_control", "context_management", "diagnostics", "inference_geo", "speed", "betas"}
@@ -122,8 +123,7 @@ def _function(key: str, tool: Body) -> Body:
         )
     if not re.fullmatch(NAME, name := fields.read_text(f"{key}.name", tool.get("name"))):
         raise values.wrong(f"{key}.name", "1 to 128 letters, digits and the signs _ . : / -", name)
-    if not isinstance(schema := tool.get("input_schema"), dict) or schema.get("type", "object") != "object":
-        raise values.wrong(f"{key}.input_schema", "the JSON schema of an object", schema)
+    schema = read_object_schema(f"{key}.input_schema", tool.get("input_schema"))
     description = fields.read_text(f"{key}.description", tool.get("description", ""))
     if examples := tool.get("input_examples"):
         description += f"\nExamples of its input: {json.dumps(examples, ensure_ascii=False)}"

@@ -8,6 +8,7 @@ from bulkhead.chat_formats.tools import NAME
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.gateway import fields
 from bulkhead.gateway.fields import Body
+from bulkhead.gateway.tools.definitions import read_object_schema
 
 CUSTOM_ARGUMENT = "input"
 """A custom tool takes free text. The model sees a function with this one parameter."""
@@ -50,9 +51,7 @@ class Toolset:
             if not re.fullmatch(NAME, name):
                 raise values.wrong(f"{where}.name", "1 to 128 letters, digits and the signs _ . : / -", name)
             function = _as_function(where, tool) if kind == "custom" else tool
-            schema = function.get("parameters", {})
-            if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-                raise values.wrong(f"{where}.parameters", "the JSON schema of an object", schema)
+            read_object_schema(f"{where}.parameters", function.get("parameters", {}))
             kept = {
                 each: function[each] for each in ("description", "parameters", "strict") if each in function
             }

@@ -73,6 +73,12 @@ def _chosen(key: str, value: object, functions: dict[str, Function]) -> dict[str
     return {name: functions[name]}
 
 
+def read_object_schema(key: str, schema: object) -> Body:
+    if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+        raise values.wrong(key, "the JSON schema of an object", schema)
+    return schema
+
+
 def _read_functions(tools: object) -> dict[str, Function]:
     if not isinstance(tools, list) or len(tools) > MAX_TOOLS:
         raise values.wrong("tools", f"a list of at most {MAX_TOOLS}", tools)
@@ -82,8 +88,7 @@ def _read_functions(tools: object) -> dict[str, Function]:
         if given["name"] in functions:
             raise InvalidArgument(f"tools has two functions named {values.show(given['name'])}; rename one")
         schema = given.get("parameters") or {"additionalProperties": False}
-        if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-            raise values.wrong(f"tools[{at}].function.parameters", "the JSON schema of an object", schema)
+        schema = read_object_schema(f"tools[{at}].function.parameters", schema)
         functions[given["name"]] = Function(schema | {"type": "object"}, flag(given, "strict"))
     return functions
 
