@@ -6,6 +6,7 @@ The three servers start together and each ends in a test, so the tests run in th
 import asyncio
 import json
 import os
+import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -165,11 +166,13 @@ def test_streams_outlive_their_stub_and_a_second_model_is_undisturbed(servers, u
             answer = pool.submit(chat, client, 0, text, "second")
             run_until(lambda: text)
             with streams_under_way(gateway, [serve], undisturbed):
+                # Triton can crash if a stub is killed in the middle of a send, so let those in hand end.
+                time.sleep(0.3)
                 stub.kill()
         assert answer.result(120) == undisturbed[0][0]
-    # A stub that is killed while it writes to Triton's shared memory can make Triton crash.
-    assert rank_of(serve, "second") == bystander or "tritonserver ended" in serve.output
-    assert "Hello" not in "".join(line for line in serve.output.splitlines() if "goes on at" in line)
+    crashed = re.search("tritonserver was killed by SIG(ABRT|SEGV)", serve.output)
+    assert crashed or rank_of(serve, "second") == bystander, serve.output
+    assert serve.output.count("A request goes on at") >= 8
 
 
 def test_streams_and_other_requests_outlive_tritonserver(servers, undisturbed):

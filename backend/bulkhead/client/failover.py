@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
+from bulkhead import limits
 from bulkhead.client.answer import Chunk
 from bulkhead.client.failures import Failure, failure_of
 from bulkhead.client.replicas import TICK_S, Replica, ReplicaTable
@@ -25,6 +26,7 @@ log = logging.getLogger("bulkhead")
 MAX_CRASHES = 8
 MAX_CRASHES_WITHOUT_TOKEN = 3
 MAX_ATTEMPTS_WITHOUT_TOKEN = 5
+_BYTES_PER_ID = 8
 _QUIET_S = 1.0
 """A stream that is being served has a response more often than this."""
 _NOTICE_S = 1.0
@@ -101,7 +103,14 @@ class Failover:
         if now < since + TICK_S and any(each.probing or each.wanted for each in replicas if _is_new(each)):
             return None
         if not fitting:
-            unknown = [r for r in replicas if not (table.is_known_since(r, since) or table.is_silent(r))]
+            # What is known may be out of date, so nothing is refused without a new look.
+            unknown = [
+                each
+                for each in replicas
+                if not (
+                    each.address in self._full or table.is_known_since(each, since) or table.is_silent(each)
+                )
+            ]
             if (unknown or not table.are_names_known_since(since)) and not self._has_waited_enough(now):
                 return None
         if usable:
@@ -282,6 +291,7 @@ class Failover:
             on_board.append(attempt.replica.address)
         return (
             len(on_board) < MAX_CRASHES_WITHOUT_TOKEN
+            and self._num_tokens * _BYTES_PER_ID < limits.MAX_RESUME_BYTES
             and self._crashes + crashed < MAX_CRASHES
             and (progressed or self._attempts_without_token + 1 < MAX_ATTEMPTS_WITHOUT_TOKEN)
             and any(map(self._fits, self._usable(on_board)))
