@@ -101,6 +101,7 @@ class Healer:
         may_restart = self._restart_policy.max_tries > 0
         if (status := server.process.poll()) is None:
             return self._monitor.server_hang() if may_restart and not server.was_told_to_stop else None
+        self._monitor.read_reports()
         # Only when its stubs have gone too does its log end.
         server.kill()
         if server.was_told_to_stop or not may_restart:

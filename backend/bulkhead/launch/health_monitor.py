@@ -19,6 +19,8 @@ from bulkhead.server.launcher_channel import DUMP_SIGNAL, LoadReport
 
 _MAX_TICK_S = 0.25
 _QUERY_INTERVAL_S = 0.25
+_READY_LAG_S = 2.0
+"""A stub reports that it has loaded a moment before Triton serves its model."""
 _MIN_STOPPED_S = 2.0
 _SILENT_STUB_S = 15.0
 """Added to the model's `hang_timeout_s`, as for a stuck loop."""
@@ -69,7 +71,9 @@ class HealthMonitor:
         self._stubs: dict[int, _StubWatch] = {}
         self._halted: dict[int, float] = {}
         self._reported: set[int] = set()
-        self._served: tuple[float, set[str]] = (0.0, set())
+        self._asked = 0.0
+        self._last_served: dict[str, float] = {}
+        """For each model, the time of the latest question whose answer listed it."""
         self._served_lock = threading.Lock()
         self._querying = False
         self._closed = threading.Event()
@@ -78,7 +82,7 @@ class HealthMonitor:
 
     def begin_serving(self) -> None:
         self._ready_at, self._answered, self._querying = time.monotonic(), self._clock, True
-        self._read_reports()
+        self.read_reports()
         self._query()
         threading.Thread(target=self._keep_querying, name="tritonserver-monitor", daemon=True).start()
 
@@ -91,9 +95,15 @@ class HealthMonitor:
         self._clock += self._tick_s
 
     def served_models(self) -> set[str]:
-        """When the server last answered, and those that have loaded since."""
-        asked, names = self._served
-        return names | {name for name, report in self.reports.items() if report.started > asked}
+        """When the server last answered, and those that were too new to be in that answer."""
+        with self._served_lock:
+            seen, asked = dict(self._last_served), self._asked
+        new = {
+            name
+            for name, report in self.reports.items()
+            if report.started > max(seen.get(name, 0.0), asked - _READY_LAG_S)
+        }
+        return new | {name for name, when in seen.items() if when == asked}
 
     def model_states(self) -> dict[tuple[str, str], str] | None:
         """Asked now. None if the server does not answer."""
@@ -118,7 +128,7 @@ class HealthMonitor:
 
     def stub_faults(self, kill_hung: bool) -> list[Fault]:
         """Each is given once. A hung stub is killed first, and shows here when it has died."""
-        faults, reports = [], self._read_reports()
+        faults, reports = [], self.read_reports()
         for report in self._server.take_dead_stubs():
             watch = self._stubs.get(report.stub_pid, _StubWatch())
             if not watch.asked_for_reload:
@@ -144,7 +154,7 @@ class HealthMonitor:
         # Listing children reads every process of the machine.
         if self._clock - self._listed > _LIST_INTERVAL_S:
             self._listed = self._clock
-            self._read_reports()
+            self.read_reports()
             halted = [pid for pid in self.children() - self._reported if _status(pid) in _HALTED]
             self._halted = {pid: self._halted.get(pid, self._clock) for pid in halted}
         since = [then for pid, then in self._halted.items() if pid not in children_before]
@@ -155,7 +165,7 @@ class HealthMonitor:
         if self.load_is_hung(set()):
             raise Unavailable("a model's stub died or was stopped as it started, and Triton waits for it")
 
-    def _read_reports(self) -> list[LoadReport]:
+    def read_reports(self) -> list[LoadReport]:
         reports = self._server.loaded()
         self.reports |= {report.name: report for report in sorted(reports, key=lambda each: each.started)}
         self._reported.update(report.stub_pid for report in reports)
@@ -206,8 +216,9 @@ class HealthMonitor:
 
     def _note_served(self, asked: float, served: Iterable[tuple[str, str]]) -> None:
         with self._served_lock:
-            if asked > self._served[0]:
-                self._served = asked, {name for name, _ in served}
+            if asked > self._asked:
+                self._asked = asked
+                self._last_served |= {name: asked for name, _ in served}
 
 
 def _uptime_s(report: LoadReport) -> float:
