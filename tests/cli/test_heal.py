@@ -181,6 +181,8 @@ def test_stubs_are_reloaded_and_the_server_restarted_with_the_models_that_it_had
         assert "secret" not in serve.output + "".join(map(Path.read_text, list_reports(serve.incident_dir)))
         assert serve.answer() == expected
 
+        assert fetch_metrics(serve.metrics_address).total("bulkhead_heals", model="llm") == 3
+
         tokens = bystander.answer.num_tokens
         other_rank.resume()
         bystander.wait_for_tokens(tokens + 20)

@@ -182,9 +182,10 @@ class Healer:
 
         others = [each for each in self._server.loaded() if each.stub_pid != stub.stub_pid]
         alone = len(states) == 1 and not others
+        holds_streams = any(each.holds_streams for each in self._faults)
         # Nothing but the server's end gives an error to the streams of a dead stub.
         restart = self._restart_policy.max_tries > 0 and (
-            (alone and (fault.holds_streams or not self._control)) or self._dead_copies > _MAX_DEAD_COPIES
+            (alone and (holds_streams or not self._control)) or self._dead_copies > _MAX_DEAD_COPIES
         )
         if not (restart or self._control):
             return self._leave(fault, "a reload needs gRPC, the client extra and explicit control mode")

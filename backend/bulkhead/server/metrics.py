@@ -35,6 +35,7 @@ HELP = {
     "bulkhead_restarts_total": "Times that the ranks were replaced, by cause.",
     "bulkhead_recovery_seconds_total": "Time from noticing faults until ranks were ready again.",
     "bulkhead_last_recovery_seconds": "That time for the latest fault.",
+    "bulkhead_heals": "Times that serve has reloaded the model or restarted its server after a fault.",
     "bulkhead_state": "1 for the engine's present state, 0 for the others.",
     "bulkhead_heartbeat_timestamp_seconds": "When these metrics were last updated, in Unix time, to 5 s.",
     "bulkhead_requests_running": "Requests in the running batch.",
@@ -70,13 +71,15 @@ _TOKENS = tuple(step * 10**power for power in range(6) for step in (1, 2, 5))
 class MetricsReporter:
     """For one thread at a time."""
 
-    def __init__(self, labels: Mapping[str, str], instance: str | None, lease: InstanceLease) -> None:
+    def __init__(
+        self, labels: Mapping[str, str], instance: str | None, lease: InstanceLease, heals: int
+    ) -> None:
         """`instance` tells the gauges of a model's instances apart, if it has several."""
         self._totals = totals = CumulativeSeries(labels, HELP)
         self._gauges = GaugeSeries(
             {**labels, "model_instance": instance} if instance else labels, HELP, lease
         )
-        self._lease = lease
+        self._lease, self._heals = lease, heals
         self._counted: dict[SeriesKey, float] = {}
         self._queue = totals.histogram("bulkhead_queue_time_seconds", _SHORT_S)
         self._first_token = totals.histogram("vllm:time_to_first_token_seconds", _SHORT_S)
@@ -94,9 +97,11 @@ class MetricsReporter:
             if (more := value - self._counted.get(key, 0)) > 0:
                 counter.increment(more)
                 self._counted[key] = value
-        self._gauges.update(
-            _gauges(stats) | {SeriesKey("bulkhead_draining_copies"): self._lease.count_older()}
-        )
+        of_this_copy = {
+            SeriesKey("bulkhead_draining_copies"): self._lease.count_older(),
+            SeriesKey("bulkhead_heals"): self._heals,
+        }
+        self._gauges.update(_gauges(stats) | of_this_copy)
 
     def observe(self, records: Iterable[RequestRecord]) -> None:
         for count, record in enumerate(records, 1):

@@ -87,8 +87,9 @@ class TritonPythonModel:
         if instance_group.count_instances(model_config) > 1:
             instance = args["model_instance_name"] + (f"_gpu{device_id}" if kind == "GPU" else "")
         lease = InstanceLease(name, version, instance, launcher)
+        heals = launcher.heals().counts.get(name, 0) if launcher else 0
         try:
-            self._reporter = MetricsReporter({"model": name, "version": version}, instance, lease)
+            self._reporter = MetricsReporter({"model": name, "version": version}, instance, lease, heals)
         except pb_utils.TritonModelException as error:
             log.warning("This server takes no metrics from the model: %s", error)
         return Service(name, settings, multi_lora, self._reporter, launcher, lease)

@@ -100,8 +100,6 @@ class Service:
         """Hand the request to the engine, or refuse it. Refusing here slows a flood to the rate of sends."""
         sender = request.get_response_sender()
         with self._submit_lock:
-            if self._heartbeat:
-                self._heartbeat.set_busy(True)
             try:
                 if self._machine.state is ServiceState.SERVING:
                     self._dispatch(request, sender)
@@ -163,6 +161,8 @@ class Service:
             }
             responses.send_description(sender, description)
             return
+        if self._heartbeat:
+            self._heartbeat.set_busy(True)
         connection = TritonConnection(sender, engine, parsed.response_format)
         stream, request_id = Stream(connection), connection.request_id
         listener = partial(self._response_sender.post, stream)
