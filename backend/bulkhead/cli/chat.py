@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from bulkhead.cli.addresses import MODEL_NAME, MODEL_NAME_HELP, add_address, address
+from bulkhead.cli.addresses import MODEL_NAME, MODEL_NAME_HELP, add_address, servers
 from bulkhead.cli.arguments import Parser
 from bulkhead.cli.terminal import one_line, say, show
 from bulkhead.client import Client, Request
@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> None:
 
     opening = [{"role": "system", "content": options.system}] if options.system else []
     history, interactive = opening, sys.stdin.isatty()
-    with Client(address(options, "grpc"), options.name) as client:
+    with Client(servers(options), options.name) as client:
         if interactive:
             say(f"{options.name} at {client.address}. {_KEYS}")
         for line in _lines(interactive):
