@@ -25,7 +25,9 @@ class TextStream:
     def _send(self, client: Client, requests: Iterable[Request]) -> None:
         try:
             for request in requests:
-                self.answer.add(Chunk([Sample(client.generate(request).text, num_tokens=1)]))
+                answer = client.generate(request)
+                moves = self.answer.moves + answer.moves
+                self.answer.add(Chunk([Sample(answer.text, num_tokens=1)], moves=moves))
         except BulkheadError as error:
             self.error = error
         finally:
