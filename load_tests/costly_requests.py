@@ -92,7 +92,7 @@ class CaseRunner:
     def __init__(self, system: BulkheadServer, model_limits: ModelLimits, watch_s: float) -> None:
         self._system, self._model_limits, self._watch_s = system, model_limits, watch_s
         self._stub = system.stub()
-        self._small, self._costly = AsyncClient(system.address), AsyncClient(system.address)
+        self._small, self._costly = (AsyncClient(system.address, resume=False) for _ in range(2))
         self._numbers, self._rng = count(), random.Random(0)
         self._usual_s = [0.0, 0.0]
         self._peak_mb = 0.0

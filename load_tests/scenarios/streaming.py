@@ -72,7 +72,7 @@ class StreamingUser(User):
         self.options = environment.parsed_options
         address = self.host.rpartition("://")[2].rstrip("/")
         if address not in _clients:
-            _clients[address] = Client(address, timeout_s=self.options.request_timeout)
+            _clients[address] = Client(address, timeout_s=self.options.request_timeout, resume=False)
         self._client = _clients[address]
 
     def random_prompt(self, tokens: int | None = None) -> list[int]:
