@@ -11,6 +11,7 @@ from bulkhead.outputs import RequestOutput
 
 OTHER_MODEL = "cannot resume here:"
 """How the reason of a refusal starts if another replica may fit."""
+_STRETCH_BYTES = 64 << 10
 
 
 class SampleDelta(Protocol):
@@ -21,14 +22,14 @@ class SampleDelta(Protocol):
     cumulative_logprob: float | None
 
 
-class DeliveredSample(msgspec.Struct, forbid_unknown_fields=True):
+class DeliveredSample(msgspec.Struct):
     token_ids: list[int]
     text_bytes: int
     """The size of its text in UTF-8."""
     cumulative_logprob: float | None = None
 
 
-class ResumeRecord(msgspec.Struct, forbid_unknown_fields=True):
+class ResumeRecord(msgspec.Struct):
     """Give it every output of a stream, also those that come after a resume."""
 
     token: str = ""
@@ -56,12 +57,41 @@ class ResumeRecord(msgspec.Struct, forbid_unknown_fields=True):
         text = text.encode(errors="replace") if isinstance(text, str) else text
         if len(text) > limits.MAX_RESUME_BYTES:
             raise InvalidArgument(f"resume is over the limit of {limits.MAX_RESUME_BYTES:,} bytes")
-        # The parser holds the GIL throughout, and its time grows with these.
         if text.count(b"{") > limits.MAX_N + 1:
             raise InvalidArgument(f"resume is over the limit of {limits.MAX_N} samples")
         if text.count(b",") > limits.MAX_RESUME_TOKENS + 3 * limits.MAX_N:
             raise InvalidArgument(f"resume is over the limit of {limits.MAX_RESUME_TOKENS:,} tokens")
         try:
-            return msgspec.json.decode(text, type=cls)
-        except (msgspec.DecodeError, UnicodeError) as error:
+            raw = msgspec.json.decode(text, type=_RawRecord)
+            samples = [
+                DeliveredSample(_parse_ids(bytes(each.token_ids)), each.text_bytes, each.cumulative_logprob)
+                for each in raw.samples
+            ]
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise InvalidArgument(f"resume is not a valid record: {str(error)[:200]}") from None
+        return cls(raw.token, samples)
+
+
+class _RawSample(msgspec.Struct, forbid_unknown_fields=True):
+    token_ids: msgspec.Raw
+    text_bytes: int
+    cumulative_logprob: float | None = None
+
+
+class _RawRecord(msgspec.Struct, forbid_unknown_fields=True):
+    token: str
+    samples: list[_RawSample]
+
+
+def _parse_ids(data: bytes) -> list[int]:
+    """A stretch at a time, since the parser holds the GIL throughout a call."""
+    ids: list[int] = []
+    opener, start = b"", 0
+    try:
+        while (end := data.find(b",", start + _STRETCH_BYTES)) > 0:
+            ids += msgspec.json.decode(opener + data[start:end] + b"]", type=list[int])
+            opener, start = b"[", end + 1
+        ids += msgspec.json.decode(opener + data[start:], type=list[int])
+    except msgspec.DecodeError:
+        raise InvalidArgument("resume has token_ids that are not a list of whole numbers") from None
+    return ids

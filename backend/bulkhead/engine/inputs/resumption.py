@@ -21,6 +21,7 @@ from bulkhead.resume import DeliveredSample, ResumeRecord
 from bulkhead.sampling_params import SamplingParams
 
 _MAY_CHANGE = ("priority", "timeout_s", "cache_salt", "prompt_logprobs")
+_STRETCH = 1 << 14
 _DEFAULTS = structs.asdict(SamplingParams())
 _read_logprob = values.number(-3e38, 1)
 
@@ -98,8 +99,11 @@ def outgrown() -> InvalidArgument:
 
 
 def _pack(what: str, sample: DeliveredSample) -> Delivered:
+    token_ids = array("i")
     try:
-        token_ids = array("i", sample.token_ids)
+        # Other threads get the GIL between stretches.
+        for at in range(0, len(sample.token_ids), _STRETCH):
+            token_ids += array("i", sample.token_ids[at : at + _STRETCH])
     except (TypeError, OverflowError):
         raise InvalidArgument(f"{what} has a token id outside the vocabulary") from None
     return Delivered(

@@ -2,15 +2,11 @@
 
 import json
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from bulkhead import limits
+from bulkhead.engine.inputs.tokenizer import Tokenizer
 from bulkhead.errors import InvalidArgument
 from bulkhead.outputs import SampleOutput
-
-# `model.py` imports this module before it can explain a library that fails to import.
-if TYPE_CHECKING:
-    from bulkhead.engine.inputs.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,11 +16,11 @@ class Tokenization:
     token_names: bool = False
     """The output's text is a JSON list of the tokens' names in the vocabulary."""
 
-    def encoded(self, tokenizer: "Tokenizer", ids: list[int]) -> SampleOutput:
+    def encoded(self, tokenizer: Tokenizer, ids: list[int]) -> SampleOutput:
         names = json.dumps(tokenizer.names(ids), ensure_ascii=False) if self.token_names else ""
         return SampleOutput(0, names, ids, "stop")
 
-    def decoded(self, tokenizer: "Tokenizer", ids: list[int]) -> SampleOutput:
+    def decoded(self, tokenizer: Tokenizer, ids: list[int]) -> SampleOutput:
         if sum(map(len, map(tokenizer.piece, ids))) > limits.MAX_PROMPT_BYTES:
             raise InvalidArgument(
                 f"the text of these tokens is over the limit of {limits.MAX_PROMPT_BYTES:,} bytes; send fewer"
