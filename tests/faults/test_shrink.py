@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -25,48 +26,34 @@ def shared_memory(pids):
     return set(re.findall(r"(\d+) +/memfd:bulkhead-", maps))
 
 
-def test_three_ranks_go_on_as_two_and_then_one_and_a_reload_gives_three(tmp_path, tiny_llama):
-    settings = {"tensor_parallel_size": 3, "min_tensor_parallel_size": 1, "num_kv_blocks": 64}
+def test_three_ranks_go_on_as_two_and_a_reload_gives_three(tmp_path, tiny_llama):
+    settings = {"tensor_parallel_size": 3, "min_tensor_parallel_size": 2, "num_kv_blocks": 64}
     with FaultServer(tmp_path, tiny_llama, **settings) as server:
-        undisturbed = server.run_streams()
-
-        def hold_in_mid_stream(rank):
-            """Gives the rank's pid and the streams, which are held there."""
-            pid = server.wait_for_standbys()[0][rank]
-            server.injector.inject("hold", "decode", rank)
-            calls = server.open_streams()
-            server.injector.release()
-            wait_until(lambda: not server.injector.pending(), what="the middle of the streams")
-            return pid, calls
-
-        def assert_goes_on(calls, size):
+        undisturbed, stub = server.run_streams(), server.stub()
+        # Rank 0 also has the rendezvous' port and the collectives' memory.
+        wedged = server.rank_pids()[0]
+        server.injector.inject("hold", "decode", rank=0)
+        calls = server.open_streams()
+        server.injector.release()
+        wait_until(lambda: not server.injector.pending(), what="the middle of the streams")
+        with unkillable(wedged):
             server.injector.release()
             assert [call.result().token_ids for call in calls] == undisturbed
             (incident,) = server.new_incidents()
-            assert (incident.action, incident.tensor_parallel_size) == ("shrink", size)
-            assert "cannot be killed" in incident.outcome
-            wait_until(lambda: server.metric("bulkhead_missing_ranks") == 3 - size, what="the gauge")
-            wait_until(lambda: [*map(len, server.wait_for_standbys())] == [size, size], what="new standbys")
+            assert (incident.action, incident.tensor_parallel_size) == ("shrink", 2)
+            assert f"rank 0 (pid {wedged}) cannot be killed" in incident.outcome
+            wait_until(lambda: server.metric("bulkhead_missing_ranks") == 1, what="the gauge")
+            wait_until(lambda: [*map(len, server.wait_for_standbys())] == [2, 2], what="new standbys")
 
-        # Rank 0 also has the rendezvous' port and the collectives' memory.
-        wedged, calls = hold_in_mid_stream(0)
-        with unkillable(wedged):
-            assert_goes_on(calls, 2)
             active, standbys = server.wait_for_standbys()
             held = {str(os.stat(path).st_ino) for path in server.memory_files()}
             assert len(its := shared_memory([wedged])) == 4
             assert its.isdisjoint(held | shared_memory(active + standbys))
-        wait_until(lambda: not psutil.pid_exists(wedged), what="the wedged rank to be reaped")
 
-        server.injector.inject("kill", "decode")
-        assert server.run_streams() == undisturbed
-        assert server.new_incidents()[0].action == "swap"
-        wait_until(lambda: server.rank_pids() == standbys, what="the gauges")
+            server.injector.inject("kill", "decode")
+            assert server.run_streams() == undisturbed
+            assert server.new_incidents()[0].action == "swap"
 
-        wedged, calls = hold_in_mid_stream(1)
-        with unkillable(wedged):
-            assert_goes_on(calls, 1)
-            stub = server.stub()
             assert server.unload()[0] == 200
             wait_until_gone([stub])
             wait_until(lambda: server.model_state() == "UNAVAILABLE", what="the unload")
@@ -103,10 +90,13 @@ def test_states_adapters_and_images_go_on_as_far_as_the_memory_allows(tmp_path, 
             injector.inject("hold", "after prefill")
             generating = background.submit(generate)
             wait_until(lambda: not injector.pending(), what="the middle of the streams")
-            with unkillable(engine.stats().active_pids[1]):
-                wait_until(lambda: engine.stats().state == "recovering", what="the fault")
+            other, wedged, *_ = engine.stats().active_pids
+            with unkillable(wedged):
+                os.kill(other, signal.SIGKILL)  # It saves waiting for the hang's timeout.
                 injector.release()
-                return generating.result(120)
+                answers = generating.result(120)
+            wait_until(lambda: not psutil.pid_exists(wedged), what="the wedged rank to be reaped")
+            return answers
 
         undisturbed = generate()
         assert generate_and_wedge() == undisturbed

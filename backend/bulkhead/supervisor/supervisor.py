@@ -386,5 +386,7 @@ class Supervisor:
         self._active = self._standbys = None
         if left_behind := await self._groups.close():
             log.error("%s: %s, and keeps its memory for as long as it lasts", self._name, left_behind.reason)
+        for loss in self._take_losses():
+            log.error("%s: %s", self._name, loss)
         self._report_pending_incident()
         await self._incident_writer.close()

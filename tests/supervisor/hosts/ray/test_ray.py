@@ -15,6 +15,17 @@ from tests.supervisor.hosts.ray.engine_process import PROMPTS, TOKENS, EnginePro
 from tests.supervisor.hosts.ray.namespaces import Cluster, skip_reason
 
 SMALL = {"device": "cpu", "threads": 1, "max_num_seqs": 4, "num_kv_blocks": 64}
+TELLING_WORKER = """
+import os, pathlib, socket
+from bulkhead.worker.worker import Worker
+
+class TellingWorker(Worker):
+    def inspect(self, command):
+        gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+        gpus.insert(0, gpus.pop(self.rank_info.local_rank))
+        pathlib.Path(__file__).with_name(f"{socket.gethostname()}-{os.getpid()}").write_text(",".join(gpus))
+        return super().inspect(command)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +111,7 @@ def test_a_node_that_lacks_the_model_is_named(cluster, tiny_llama):
 
 
 def test_stages_get_a_node_each_then_a_spare_gpu_then_one_node_and_a_killed_engine_leaves_nothing(
-    cluster, tiny_llama
+    cluster, tiny_llama, tmp_path
 ):
     from tests.checkpoints import reference_greedy
 
@@ -108,8 +119,13 @@ def test_stages_get_a_node_each_then_a_spare_gpu_then_one_node_and_a_killed_engi
     settings = SMALL | {"device": "auto", "tensor_parallel_size": 2, "pipeline_parallel_size": 2}
     settings |= {"min_tensor_parallel_size": 1, "standby": False}
 
+    settings["worker_cls"] = f"{tmp_path / 'telling.py'}:TellingWorker"
+    (tmp_path / "telling.py").write_text(TELLING_WORKER)
+
     def gpus_seen(machine):
-        return {rank.environ()["CUDA_VISIBLE_DEVICES"] for rank in machine.ranks().values()}
+        """By each of its ranks, the rank's own GPU first."""
+        told = {rank: tmp_path / f"{machine.name}-{pid}" for pid, rank in machine.ranks().items()}
+        return {rank: path.read_text().split(",") for rank, path in told.items()}
 
     with EngineProcess(cluster.head, cluster.access, model=tiny_llama, **settings) as engine:
         expected = reference_greedy(tiny_llama, PROMPTS[:1], TOKENS)
@@ -126,12 +142,17 @@ def test_stages_get_a_node_each_then_a_spare_gpu_then_one_node_and_a_killed_engi
             assert rank.environ()["NCCL_SOCKET_IFNAME"] == "eth0"
 
         wedged, (kept, lost) = ranks[0][0], cluster.machines[1:3]
+        retired = gpus_seen(kept)[wedged][0]
+
+        def assert_two_ranks_avoid_the_retired_gpu():
+            seen = [set(gpus) for rank, gpus in gpus_seen(kept).items() if rank != wedged]
+            assert seen == [{"0", "1", "2"} - {retired}] * 2
+
         with ExitStack() as faults:
             assert engine.generate(lambda: faults.enter_context(unkillable(wedged.pid))) == expected
             stats = engine.ask("stats")
             assert (stats["retired_devices"], stats["missing_ranks"]) == (1, 0)
-            # Ray may grant the wedged GPU again, so the node's third is reserved too.
-            assert "0,1,2" in {",".join(sorted(gpus.split(","))) for gpus in gpus_seen(kept)}
+            assert_two_ranks_avoid_the_retired_gpu()
 
             def lose_node():
                 """Unlike a partition, this leaves no TCP connection backing off for the next test."""
@@ -143,7 +164,7 @@ def test_stages_get_a_node_each_then_a_spare_gpu_then_one_node_and_a_killed_engi
             assert engine.generate(lose_node) == expected
             stats = engine.ask("stats")
             assert (stats["missing_ranks"], stats["restarts"]["host"]) == (2, 1)
-            assert set(stats["active_pids"]) <= set(kept.ranks())
+            assert_two_ranks_avoid_the_retired_gpu()
         cluster.head.processes("engine_process.py")[0].kill()
         cluster.wait_until_clean()
     assert not any(machine.unroutable_packets() for machine in cluster.machines)
