@@ -10,7 +10,7 @@ from bulkhead.server.launcher_channel import LoadReport
 if TYPE_CHECKING:
     from bulkhead.launch.model_control import ModelControl
 
-NOT_NEEDED = "that copy had been unloaded or replaced"
+NOT_NEEDED = "no reload needed (that copy had been unloaded or replaced)"
 
 
 def find_control(server: Server) -> "ModelControl | None":
