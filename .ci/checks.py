@@ -47,8 +47,6 @@ class User:
         self.environment |= {
             "BULKHEAD_CACHE_DIR": str(home / "kernels"),
             "XDG_STATE_HOME": str(home / "state"),
-            # Most of an install's time would go to compiling modules that are never imported.
-            "PIP_COMPILE": "false",
         }
         listing = self.run("git", "-C", ROOT, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
         for name in listing.split("\0"):
