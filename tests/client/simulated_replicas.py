@@ -33,6 +33,7 @@ class Server:
     """For probes and new requests."""
     refusal: BulkheadError | None = None
     """For new requests only."""
+    probe_error: BulkheadError | None = None
     frozen: bool = False
     answers_probes: bool = True
     computes: bool = True
@@ -72,7 +73,7 @@ class _Call:
     first: bool = True
 
     def cancel(self):
-        self.error = Cancelled()
+        self.error = self.error or Cancelled()
         if self in self.server.calls:
             self.server.calls.remove(self)
 
@@ -135,7 +136,9 @@ class World:
         for replica in self._probes.copy():
             server = self.servers[replica.address]
             if server.answers_probes and not server.frozen:
-                self.table.report(replica, server.error or server.card(self.now), self.now)
+                self.table.report(
+                    replica, server.error or server.probe_error or server.card(self.now), self.now
+                )
             elif self.now - replica.asked_at >= PROBE_TIMEOUT_S:
                 self.table.report(replica, DeadlineExceeded(""), self.now)
             else:

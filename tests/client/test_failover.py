@@ -3,9 +3,10 @@
 import pytest
 
 from bulkhead.client.failover import MAX_CRASHES
-from bulkhead.errors import BulkheadError, Unavailable
+from bulkhead.errors import BulkheadError, InvalidArgument, Unavailable
 from tests.client.simulated_replicas import (
     BROKEN,
+    DEAD,
     FULL,
     REFUSED,
     SHUT_DOWN,
@@ -244,6 +245,31 @@ def test_stream_that_cannot_be_resumed_ends_with_an_error(how, fault):
     fault(server)
     world.run(0.5)
     assert stream.error.code == "UNAVAILABLE" and len(stream.visited) == 1
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        InvalidArgument("unexpected inference input 'describe' for model 'llm'"),
+        Unavailable("the call to x:1 failed: This protocol is restricted, expecting header 'key'"),
+    ],
+)
+def test_server_that_allows_no_probe_still_serves(error):
+    world = World()
+    world["a"].probe_error = error
+    stream = world.submit()
+    world.run(6)
+    assert stream.is_whole
+
+
+@pytest.mark.parametrize("error", [DEAD, REFUSED, UNLOADED, STOPPING])
+def test_idle_clients_new_request_is_refused_by_a_server_that_went_down_meanwhile(error):
+    world = World()
+    _, server = world.under_way(max_tokens=1)
+    server.error = error
+    stream = world.submit()
+    world.run(0.3)
+    assert stream.error is error
 
 
 def test_idle_client_sends_no_probe_and_copes_with_a_rollback():

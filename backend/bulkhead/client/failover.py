@@ -119,9 +119,8 @@ class Failover:
             # What took one replica down may have taken this one too.
             return self._begin(replica, now) if replica.known_at >= self._failed_at else None
         if self._error is None:
-            # A model that is slow to answer a probe may still serve.
-            if slow := [each for each in replicas if table.card(each).state == "unresponsive"]:
-                return self._begin(choose(slow, None), now)
+            if untold := [each for each in replicas if table.is_untold(each)]:
+                return self._begin(choose(untold, None), now)
             raise max(replicas, key=lambda each: each.card.state != "unreachable").refusal()
         if not (self._accepted and any(map(self._may_serve_later, replicas))):
             raise self._error
@@ -155,9 +154,8 @@ class Failover:
         assert attempt
         address = attempt.replica.address
         attempt.replica.requests.discard(self)
-        failure = failure_of(error)
-        if attempt.verdict and isinstance(error, Cancelled) and not self._cancelled:
-            failure, error = attempt.verdict
+        verdict = attempt.verdict if isinstance(error, Cancelled) and not self._cancelled else None
+        failure, error = verdict or (failure_of(error), error)
         if failure is Failure.FINAL or not self._table.resume:
             raise error
         if self._last and (not self._streams or all(each.finish_reason for each in self._last.samples)):
@@ -171,8 +169,9 @@ class Failover:
         elif failure is not Failure.QUEUE_FULL:
             self._attempts_without_token += 1
         drained = failure is Failure.STOPPING and now - attempt.stopping_since > _NOTICE_S
-        was_cut = progressed or failure.is_crash or drained or attempt.verdict is not None
-        if was_cut:
+        # Triton itself reports a dead stub only to a request that the stub never took.
+        went_down = failure.is_crash and failure is not Failure.STUB_DEAD
+        if progressed or went_down or drained or verdict:
             self._accepted = self._moving = True
             self._cut_at = -math.inf if attempt.given_up else now
             self._full.clear()

@@ -9,7 +9,7 @@ from bulkhead.resume import OTHER_MODEL
 
 class Failure(Enum):
     FINAL = auto()
-    """The request's own fault, or its end. No other replica gets it."""
+    """The caller's own fault, or the request's end. No other replica gets it."""
     QUEUE_FULL = auto()
     NO_CONNECTION = auto()
     """The request never left the client."""
@@ -37,6 +37,7 @@ _WORDINGS = [
     (re.compile(pattern, re.DOTALL), failure)
     for pattern, failure in (
         (r"UNAVAILABLE: the queue is full", Failure.QUEUE_FULL),
+        (r"UNAVAILABLE: the call to \S+ failed: This protocol is restricted", Failure.FINAL),
         (r"UNAVAILABLE: the call to \S+ failed: (failed to connect|.*(DNS|resolv))", Failure.NO_CONNECTION),
         (r"UNAVAILABLE: the call to \S+ failed", Failure.CONNECTION_LOST),
         (r"\w+: (Failed to process .*)?Stub process .*is not healthy", Failure.STUB_DEAD),

@@ -12,6 +12,7 @@ from typing import Protocol
 from bulkhead import values
 from bulkhead.client.addresses import is_name
 from bulkhead.client.cards import ModelCard, card_for
+from bulkhead.client.failures import Failure, failure_of
 from bulkhead.errors import BulkheadError, DeadlineExceeded, InvalidArgument, Unavailable
 
 TICK_S = 0.2
@@ -112,6 +113,11 @@ class ReplicaTable:
 
     def is_healthy(self, replica: Replica) -> bool:
         return replica.card.is_serving and not self.is_silent(replica)
+
+    def is_untold(self, replica: Replica) -> bool:
+        """Whether probes cannot tell: it is slow to answer, or its configuration forbids them."""
+        refused = replica.error is not None and failure_of(replica.error) is Failure.FINAL
+        return refused or self.card(replica).state == "unresponsive"
 
     def card(self, replica: Replica) -> ModelCard:
         return _NO_ANSWER if self.is_silent(replica) else replica.card
