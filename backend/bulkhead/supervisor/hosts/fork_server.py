@@ -110,6 +110,10 @@ class ForkServer:
             with contextlib.suppress(OSError):
                 return await self._request_fork(spawn_request, files, status_channel, _FORK_TIMEOUT_S)
             await self.close()
+            # It may have woken up and answered just before it was killed, along with that rank.
+            with contextlib.suppress(BlockingIOError):
+                while status_channel.recv(32):
+                    pass
         try:
             return await self._request_fork(spawn_request, files, status_channel, IMPORT_TIMEOUT_S)
         except OSError:
