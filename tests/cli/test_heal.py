@@ -16,9 +16,18 @@ from bulkhead.launch import write_model
 from bulkhead.launch.heal_policy import HealPolicy
 from bulkhead.launch.layout import MODEL_PY
 from bulkhead.launch.model_control import ModelControl
+from bulkhead.launch.process_scope import is_alive
 from bulkhead.supervisor.incidents.reports import list_reports, read_report
 from tests.checkpoints import write_checkpoint
-from tests.servers import BULKHEAD, Serve, http_call, run_bulkhead, wait_until, wait_until_gone
+from tests.servers import (
+    BULKHEAD,
+    Serve,
+    http_call,
+    run_bulkhead,
+    wait_until,
+    wait_until_gone,
+    write_foreign_model,
+)
 
 KEY = {"admin-key": "sesame"}
 STUCK, STUCK_WITH_THE_GIL, HELD = 13, 14, 15
@@ -71,7 +80,7 @@ def checkpoint(tmp_path_factory):
 
 
 class Healing(Serve):
-    """The repository has `llm`, which can be made to fail, and `other`."""
+    """The repository has `llm`, which can be made to fail, and a model of another backend."""
 
     def __init__(self, folder, checkpoint, *arguments, instances=1):
         self.order, self.incident_dir, self.repository = folder / "order", folder / "incidents", folder / "r"
@@ -81,7 +90,7 @@ class Healing(Serve):
         (self.version / "model.py").write_text(MODEL_PY + FAULTY_MODEL.format(order=str(self.order)))
         config = self.version.parent / "config.pbtxt"
         config.write_text(config.read_text().replace("count: 1", f"count: {instances}"))
-        write_model(self.repository, "other", settings | {"hang_timeout_s": 300})
+        write_foreign_model(self.repository)
         self._seen = 0
         env = os.environ | {"BULKHEAD_ADMIN_KEY": "sesame"}
         super().__init__(self.repository, "--restrict", *arguments, command=IMPATIENT, env=env)
@@ -141,6 +150,7 @@ def test_stubs_are_reloaded_and_the_server_restarted_with_the_models_that_it_had
     flags = ("--max-reloads=20", "--heal-backoff-s=0", "--", "--load-model", "llm")
     with Healing(tmp_path, checkpoint, *flags) as serve:
         expected, server = serve.answer(), serve.tritonserver()
+        write_model(serve.repository, "other", serve.settings | {"hang_timeout_s": 300})
         serve.control.load("other")
         other, bystander = serve.stub("other"), serve.open_stream("other")
         (other_rank,) = other.children(recursive=True)[1:2]
@@ -251,23 +261,18 @@ def test_a_server_with_one_model_restarts_to_end_its_streams_until_a_budget_is_s
         wait_until_gone(processes, 1)
 
 
-def test_a_frozen_instance_is_replaced_and_sigterm_does_not_wait_for_a_reload(tmp_path, checkpoint):
-    flags = ("--heal-backoff-s=0", "--", "--load-model=llm", "--exit-timeout-secs=600")
+def test_a_frozen_instance_reloads_beside_the_other_and_sigterm_does_not_wait_for_it(tmp_path, checkpoint):
+    flags = ("--", "--load-model=llm", "--exit-timeout-secs=600")
     with Healing(tmp_path, checkpoint, *flags, instances=2) as serve:
-        old = serve.tritonserver().children()
-        old[0].suspend()
-        assert serve.next_incidents() == [("llm", "stub", "hang", "reload", "recovered")]
-        assert len({serve.answer() for _ in range(4)}) == 1
-        wait_until_gone(old)
-
+        frozen, other = serve.tritonserver().children()
         serve.order.write_text("wait")
-        serve.stub().kill()
+        frozen.suspend()
         wait_until(serve.order.with_name("loading").exists, what="the reload")
-        assert serve.served() == {"llm"}
+        assert (is_alive(frozen), is_alive(other), serve.served()) == (False, True, {"llm"})
         processes = serve.processes()
         serve.process.terminate()
         assert serve.wait() == 0
-        assert serve.next_incidents() == [("llm", "stub", "crash", "reload", "serve stopped first")]
+        assert serve.next_incidents() == [("llm", "stub", "hang", "reload", "serve stopped first")]
         wait_until_gone(processes, 1)
 
 
@@ -277,7 +282,7 @@ def test_without_model_control_others_are_left_alone_and_ctrl_c_ends_a_restart(t
         serve.stub().kill()
         ((*_, action, outcome),) = serve.next_incidents()
         assert action == "report" and "explicit control mode" in outcome
-        assert serve.answer("other") and serve.tritonserver() == server
+        assert "foreign" in serve.served() and serve.tritonserver() == server
 
         serve.order.write_text("wait")
         server.kill()
@@ -285,8 +290,7 @@ def test_without_model_control_others_are_left_alone_and_ctrl_c_ends_a_restart(t
         processes = serve.processes()
         serve.process.send_signal(signal.SIGINT)
         assert serve.wait() == 0
-        stopped = ("server", "crash", "restart", "serve stopped first")
-        assert serve.next_incidents(2) == [("llm", *stopped), ("other", *stopped)]
+        assert serve.next_incidents() == [("llm", "server", "crash", "restart", "serve stopped first")]
         wait_until_gone(processes, 1)
 
 
