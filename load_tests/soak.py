@@ -1,157 +1,162 @@
-"""Random faults under load on a real server. It fails if a stream is lost or changed, or anything leaks.
+"""Random faults under load, on two replicas. It fails if a stream is lost or changed, or anything leaks.
 
-python load_tests/soak.py --faults 200
+python load_tests/soak.py --faults 100
 """
 
 import argparse
 import contextlib
-import os
 import random
-import signal
 import sys
 import tempfile
-import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
+from harness.soak_fleet import Fleet, start_fleet
+from harness.soak_streams import Streams
 
-from bulkhead.client import Client, Request, fetch_metrics
-from bulkhead.launch import Server
+from bulkhead.cli.drill_faults import Fault
+from bulkhead.cli.drill_replica import Replica
+from bulkhead.errors import Unavailable
+from bulkhead.launch.process_scope import is_alive
 from bulkhead.polling import wait_until
 from bulkhead.supervisor.incidents.reports import list_reports, read_report
 
-STREAMS = 8
-TIMEOUT_S = 120
+TIMEOUT_S = 180
+_POLL_S = 0.3
+_FAULTS = [
+    Fault(part, effect)
+    for part in ("rank", "standby", "stub", "tritonserver", "replica")
+    for effect in ("killed", "frozen")
+]
+KINDS = {fault.name: [fault] for fault in [*_FAULTS, Fault("replica", "stopped")]}
+KINDS["rank-and-standby"] = [Fault("standby", "frozen"), Fault("rank", "killed")]
 
 
 class Soak:
-    def __init__(self, server: Server, client: Client, reports: Path, seed: int, tokens: int) -> None:
-        self.server, self.client, self.reports = server, client, reports
-        self.rng = random.Random(seed)
-        self.requests = [self._request(index, tokens) for index in range(2 * STREAMS)]
-        self.undisturbed = [call.result().token_ids for call in list(map(client.submit, self.requests))]
-        self.finished: list[int] = []
-        self.problems: list[str] = []
-        self.actions: Counter[str] = Counter()
-        self.stopping = threading.Event()
+    def __init__(self, fleet: Fleet, streams: Streams, rng: random.Random, rest: bool) -> None:
+        self.fleet, self.streams, self.rng, self._rest = fleet, streams, rng, rest
+        self._processes = len(fleet.processes())
 
-    def _request(self, index: int, tokens: int) -> Request:
-        prompt = self.rng.choices(range(200), k=self.rng.randint(4, 48))
-        choice = {"seed": index, "repetition_penalty": 1.1} if index % 2 else {"temperature": 0}
-        length = self.rng.randint(tokens // 2, tokens)
-        return Request(prompt, {"max_tokens": length, "ignore_eos": True, **choice}, True, ("token_ids",))
-
-    def keep_streaming(self, first: int) -> None:
-        index = first
-        while not self.stopping.is_set():
-            index = (index + STREAMS + 1) % len(self.requests)
-            call = self.client.submit(self.requests[index])
-            if error := call.wait():
-                self.problems.append(f"a stream was lost: {error}")
-                self.stopping.set()
-            elif call.result().token_ids != self.undisturbed[index]:
-                self.problems.append(f"request {index} got other tokens")
-            self.finished.append(index)
-
-    def pids(self, role: str) -> list[int]:
-        """Waits for a full set that has not been hit."""
-
-        def healthy() -> list[int]:
-            pids = fetch_metrics(self.server.metrics_address).rank_pids("llm", role)
-            try:
-                down = (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
-                return [] if any(psutil.Process(pid).status() in down for pid in pids) else pids
-            except psutil.NoSuchProcess:
-                return []
-
-        return wait_until(healthy, TIMEOUT_S, f"{role} ranks")
-
-    def inject_faults(self) -> int:
-        """Hit an active rank, a standby, or one of each at once. Gives the number of faults."""
-        [roles] = self.rng.choices([["active"], ["standby"], ["standby", "active"]], [7, 2, 1])
-        victims = [self.rng.choice(self.pids(role)) for role in roles]
+    def inject(self, faults: Sequence[Fault]) -> None:
+        """Hit a replica that has streams, and wait until all is as it was."""
+        replica, rank = self.rng.choice(self.fleet.replicas), self.rng.randrange(2)
         time.sleep(self.rng.uniform(0, 0.2))
-        for pid in victims:
-            os.kill(pid, self.rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP]))
-        wait_until(lambda: not any(map(psutil.pid_exists, victims)), TIMEOUT_S, "the victims to be reaped")
-        self.pids("active")
-        done = len(self.finished)
-        wait_until(
-            lambda: len(self.finished) > done or self.stopping.is_set(), TIMEOUT_S, "a stream to finish"
-        )
-        self.read_reports()
-        return len(victims)
+        self.wait(lambda: replica.metrics().total("bulkhead_requests_running"), "streams on the replica")
+        victims = wait_until(lambda: _victims(faults, replica, rank), TIMEOUT_S, "the victims")
+        hit = [process for processes in victims for process in processes]
+        with contextlib.ExitStack() as lasting:
+            for fault, processes in zip(faults, victims, strict=True):
+                lasting.enter_context(fault.injected(processes))
+            finished = list(self.streams.finished)
+            self.wait(lambda: all(map(int.__gt__, self.streams.finished, finished)), "the open streams")
+        with self.streams.resting() if self._rest else contextlib.nullcontext():
+            self._await_recovery(faults, replica, hit)
 
-    def read_reports(self) -> None:
-        for path in list_reports(self.reports):
-            incident = read_report(path)
-            self.actions[f"{incident.cause}: {incident.action}"] += 1
-            path.unlink()
+    def _await_recovery(self, faults: Sequence[Fault], replica: Replica, hit: list[psutil.Process]) -> None:
+        if faults != KINDS["replica-frozen"]:
+            self.wait(lambda: not any(map(is_alive, hit)), "the end of the victims")
+        if not replica.is_running and faults[0].part == "replica":
+            self.wait(lambda: not replica.processes(), "the end of the replica's processes")
+            replica.start()
+        self.wait(self.fleet.is_settled, "the replicas to settle")
+        # Now, since a later restart would hide a leak.
+        self.wait(lambda: len(self.fleet.processes()) == self._processes, f"{self._processes} processes")
 
-    def resources(self) -> dict[str, int]:
-        """What an idle server holds."""
+    def wait(self, condition: Callable[[], object], what: str) -> None:
+        """Slowly, since a look at the processes takes time from the servers."""
+        wait_until(lambda: self.streams.problems or condition() or time.sleep(_POLL_S), TIMEOUT_S, what)
 
-        def gauge(name: str) -> float:
-            return fetch_metrics(self.server.metrics_address).total(f"bulkhead_{name}")
 
-        self.pids("standby")
-        wait_until(
-            lambda: not gauge("requests_running") + gauge("requests_waiting"), TIMEOUT_S, "no requests"
-        )
-        # Gauges are set one by one, so this one may lag. Blocks that stay taken show in the result.
-        with contextlib.suppress(TimeoutError):
-            wait_until(lambda: not gauge("kv_cache_usage") + gauge("recurrent_state_usage"), 10)
-        # The first is Triton itself, whose descriptors include the connections of this script.
-        processes = self.server.processes()
-        blocks = gauge("kv_cache_blocks") * (1 - gauge("kv_cache_usage"))
-        slots = gauge("recurrent_state_slots") * (1 - gauge("recurrent_state_usage"))
-        # The stub has a file open for a moment several times a second, which is no leak.
-        counts = []
-        for _ in range(20):
-            counts.append(sum(process.num_fds() for process in processes[1:]))
-            time.sleep(0.03)
-        descriptors = min(counts)
-        free = {"free blocks": round(blocks), "free state slots": round(slots)}
-        return {"processes": len(processes), "descriptors": descriptors, **free}
+def _victims(faults: Sequence[Fault], replica: Replica, rank: int) -> list[list[psutil.Process]]:
+    """Empty while the replica replaces a rank that a busy machine has starved."""
+    try:
+        return [fault.victims(replica, rank) for fault in faults]
+    except Unavailable:
+        return []
+
+
+def _deal(kinds: Sequence[str], rng: random.Random) -> Iterator[str]:
+    """Every kind comes once before any comes again."""
+    while True:
+        yield from rng.sample(kinds, len(kinds))
+
+
+def _take_reports(folder: Path) -> Iterator[str]:
+    for path in list_reports(folder):
+        incident = read_report(path)
+        path.unlink()
+        yield f"{incident.role} {incident.cause}: {incident.action}"
+
+
+def _idle_resources(fleet: Fleet, expected: dict[str, float] | None = None) -> dict[str, float]:
+    """Gauges lag and connections take a moment to close. What stays taken shows in the result."""
+    last: dict[str, float] = {}
+
+    def is_steady() -> bool:
+        nonlocal last
+        with contextlib.suppress(psutil.NoSuchProcess):
+            earlier, last = last, fleet.resources()
+            return last == (expected or earlier) and not last["open requests"] and fleet.is_settled()
+        return False
+
+    with contextlib.suppress(TimeoutError):
+        wait_until(is_steady, 30)
+    return last
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS), metavar="KIND")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tokens", type=int, default=24, help="the longest answer")
     parser.add_argument("--hang-timeout", type=float, default=2.0, metavar="SECONDS")
+    line = "send no new request while a replica starts, which is quicker on few cores"
+    parser.add_argument("--rest", action="store_true", help=line)
     options = parser.parse_args(arguments)
-    with tempfile.TemporaryDirectory() as reports:
+    rng, kinds, actions = random.Random(options.seed), Counter[str](), Counter[str]()
+    with tempfile.TemporaryDirectory() as scratch:
+        reports = Path(scratch, "reports")
         settings = {"model": options.model, "tensor_parallel_size": 2, "max_restarts": 10 * options.faults}
         settings |= {"hang_timeout_s": options.hang_timeout, "incident_dir": reports}
-        with Server({"llm": settings}) as server, Client(server.grpc_address, timeout_s=TIMEOUT_S) as client:
-            soak = Soak(server, client, Path(reports), options.seed, options.tokens)
-            before, faults = soak.resources(), 0
-            with ThreadPoolExecutor(STREAMS) as pool:
-                streams = [pool.submit(soak.keep_streaming, index) for index in range(STREAMS)]
-                try:
-                    while faults < options.faults and not soak.stopping.is_set():
-                        faults += soak.inject_faults()
-                finally:
-                    soak.stopping.set()
-            for stream in streams:
-                stream.result()
-            after = before if soak.problems else soak.resources()
-            soak.read_reports()
+        # The replicas share this machine's memory and cores.
+        settings |= {"gpu_memory_utilization": 0.4, "threads": 1}
+        with start_fleet(Path(scratch), settings) as fleet:
+            wait_until(
+                lambda: fleet.is_settled() or time.sleep(_POLL_S), 5 * TIMEOUT_S, "the replicas to start"
+            )
+            streams = Streams(fleet.address, rng, options.tokens, TIMEOUT_S)
+            soak, before = Soak(fleet, streams, rng, options.rest), _idle_resources(fleet)
+            with streams:
+                for number, kind in zip(
+                    range(1, options.faults + 1), _deal(options.kinds, rng), strict=False
+                ):
+                    print(f"{time.strftime('%H:%M:%S')} fault {number}: {kind}", file=sys.stderr)
+                    kinds[kind] += 1
+                    try:
+                        soak.inject(KINDS[kind])
+                    except (TimeoutError, Unavailable) as error:
+                        streams.problems.append(str(error))
+                    actions.update(_take_reports(reports))
+                    if streams.problems:
+                        print(*(replica.log[-4000:] for replica in fleet.replicas), sep="\n", file=sys.stderr)
+                        break
+            after = before if streams.problems else _idle_resources(fleet, before)
+            actions.update(_take_reports(reports))
+            counts = f"{sum(streams.finished):,} streams, {fleet.resumed():,} resumed"
 
-    print(f"{faults} faults, {len(soak.finished):,} streams, {len(soak.problems)} lost or changed")
-    for action, count in sorted(soak.actions.items()):
-        print(f"  {count:4} {action}")
-    for name in before:
-        print(f"{name}: {before[name]} before, {after[name]} after")
-    for problem in dict.fromkeys(soak.problems):
+    print(f"{kinds.total()} faults, {counts}, {len(streams.problems)} lost or changed")
+    for title, counter in (("faults", kinds), ("incidents", actions)):
+        print(f"{title}:", *(f"  {count:4} {name}" for name, count in sorted(counter.items())), sep="\n")
+    for name in before | after:
+        print(f"{name}: {before.get(name, 0):g} before, {after.get(name, 0):g} after")
+    for problem in dict.fromkeys(streams.problems):
         print(problem, file=sys.stderr)
-    return int(bool(soak.problems) or before != after)
+    return int(bool(streams.problems) or before != after)
 
 
 if __name__ == "__main__":

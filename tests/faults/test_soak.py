@@ -1,7 +1,17 @@
-from load_tests import soak
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+SOAK = Path(__file__).parents[2] / "load_tests" / "soak.py"
 
 
-def test_short_soak_loses_no_stream_and_leaks_nothing(tiny_llama, capsys):
-    assert soak.main(["--model", str(tiny_llama), "--faults", "15", "--seed", "1", "--tokens", "200"]) == 0
-    report = capsys.readouterr().out
-    assert all(action in report for action in ("crash: swap", "hang: swap", "replace standby")), report
+def test_short_soak_of_every_kind_of_fault_loses_no_stream_and_leaks_nothing(tiny_llama):
+    flags = ("--faults=12", "--seed=1", "--tokens=100", "--rest")
+    done = subprocess.run(
+        [sys.executable, SOAK, "--model", tiny_llama, *flags], capture_output=True, text=True, timeout=900
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.match(r"12 faults, [\d,]+ streams, [1-9]\d* resumed, 0 lost or changed\n", done.stdout)
+    incidents = ["active crash: swap", "active hang: swap", "replace standby", "stub crash", "server crash"]
+    assert all(incident in done.stdout for incident in incidents), done.stdout
