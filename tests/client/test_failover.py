@@ -100,6 +100,7 @@ def test_pause_of_the_client_is_no_silence():
     server.frozen = True
     world.run(0.4)
     world.now += 60
+    world.table.tick(world.now)
     world.run(0.4)
     server.frozen = False
     world.run(5)
