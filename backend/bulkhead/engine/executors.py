@@ -20,7 +20,7 @@ from bulkhead.limits import SANDBOX_CPU_S
 
 log = logging.getLogger("bulkhead")
 Result = TypeVar("Result")
-WorkKind = Literal["text", "chat", "grammar", "mask", "image", "replay"]
+WorkKind = Literal["text", "chat", "grammar", "mask", "image", "catch_up"]
 
 TIER_BYTES = (32 << 10, 512 << 10)
 """The largest input of each tier but the last."""
@@ -34,7 +34,7 @@ _THREADS: dict[WorkKind, tuple[int, ...]] = {
     "grammar": (2, 1, 1),
     "mask": (1, 1),
     "image": (2, 2),
-    "replay": (1, 1),
+    "catch_up": (1, 1),
 }
 
 

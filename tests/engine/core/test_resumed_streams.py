@@ -7,7 +7,7 @@ import pytest
 from bulkhead import ResumeRecord
 from bulkhead.engine.inputs.model_fingerprint import ModelFingerprint
 from bulkhead.engine.inputs.resumption import Resumption
-from bulkhead.engine.outputs import replay
+from bulkhead.engine.outputs import catch_up
 from bulkhead.resume import DeliveredSample
 from tests.engine.core.simulator import BLOCK, GRAMMAR, MAX_LENGTH
 
@@ -117,7 +117,7 @@ def test_a_convicted_request_stays_convicted_when_it_comes_back_with_a_record(si
 
 
 def test_a_long_record_takes_turns_with_a_short_one_and_can_be_cancelled(simulation, monkeypatch):
-    monkeypatch.setattr(replay, "_TURN_S", 0)
+    monkeypatch.setattr(catch_up, "_TURN_S", 0)
     original = begin(sim := simulation(blocks=64), 200)
     sim.run_out()
     long, short = (resume(sim, original, [original.tokens[0][:cut]]) for cut in (199, 2))

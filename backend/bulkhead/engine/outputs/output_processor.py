@@ -12,8 +12,8 @@ from bulkhead.engine.executors import Executors
 from bulkhead.engine.inputs.resumption import outgrown
 from bulkhead.engine.inputs.sequences import fork_sequence
 from bulkhead.engine.outputs.answer_limits import AnswerLimits
+from bulkhead.engine.outputs.catch_up import CatchUp
 from bulkhead.engine.outputs.pooling import finish, is_finite
-from bulkhead.engine.outputs.replay import Replayer
 from bulkhead.engine.request import RequestState, SampleState
 from bulkhead.engine.structured_output.bitmasks import BitmaskManager, MaskJob, MaskResults
 from bulkhead.engine.structured_output.grammar_memory import out_of_grammar_memory
@@ -45,7 +45,7 @@ class OutputProcessor:
         self._end_request, self._on_masks = end_request, on_masks
         self._answer_limits = AnswerLimits(end_request, limit_memory)
         self._masks = BitmaskManager(executors, self._take_masks, limit_memory)
-        self._replayer = Replayer(executors, vocab_size, self._charge_grammar)
+        self._catch_up = CatchUp(executors, vocab_size, self._charge_grammar)
         self._requests: dict[int, RequestState] = {}
         self._undelivered: dict[RequestState, None] = {}
 
@@ -70,7 +70,7 @@ class OutputProcessor:
         """Raises if the record does not fit. Gives the sample to start first, or None if all have ended."""
         for sequence in sequences:
             request.add_sample(sequence)
-        await self._replayer.replay(request)
+        await self._catch_up.run(request)
         if not request.ended:
             self._requests[request.number] = request
         return next((sequence for sequence in sequences if not sequence.ended), None)

@@ -18,7 +18,7 @@ _TURN_S = 0.002
 _COSTLY_TURN_S = 0.02
 
 
-class Replayer:
+class CatchUp:
     """For the engine loop. `charge` is told of the memory that a request's grammar has taken."""
 
     def __init__(
@@ -28,11 +28,11 @@ class Replayer:
         # Each turn waits for the loop to start it, which so gets the GIL. Costly masks have their own line.
         self._lines = (asyncio.Lock(), asyncio.Lock())
 
-    async def replay(self, request: RequestState) -> None:
+    async def run(self, request: RequestState) -> None:
         steps, tier, done = self._steps(request), 0, False
         while not done:
             async with self._lines[tier]:
-                done, cost_s, grown = await self._executors.run("replay", tier, lambda _: _take_turn(steps))
+                done, cost_s, grown = await self._executors.run("catch_up", tier, lambda _: _take_turn(steps))
             tier = int(cost_s > _COSTLY_TURN_S)
             if request.inputs.constraints:
                 self._charge(request, grown)
@@ -41,9 +41,9 @@ class Replayer:
         allowed = request.params.allowed_token_ids
         tokens = frozenset(allowed) if allowed else range(self._vocab_size)
         for sample, delivered in zip(request.samples, request.delivered, strict=True):
-            yield from self._replay_sample(request, sample, delivered, tokens)
+            yield from self._sample_steps(request, sample, delivered, tokens)
 
-    def _replay_sample(
+    def _sample_steps(
         self,
         request: RequestState,
         sample: SampleState,
