@@ -97,7 +97,7 @@ def _idle_resources(fleet: Fleet, expected: dict[str, float] | None = None) -> d
 
     def is_steady() -> bool:
         nonlocal last
-        with contextlib.suppress(psutil.NoSuchProcess):
+        with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError):
             earlier, last = last, fleet.resources()
             return last == (expected or earlier) and not last["open requests"] and fleet.is_settled()
         return False

@@ -61,7 +61,7 @@ class Fleet:
         # A stub has a file open for a moment several times a second, which is no leak.
         samples = []
         for _ in range(10):
-            samples.append([process.num_fds() for process in counted])
+            samples.append([_count_descriptors(process) for process in counted])
             time.sleep(0.03)
         descriptors = Counter[str]()
         for process, counts in zip(counted, zip(*samples, strict=True), strict=True):
@@ -87,6 +87,20 @@ class Fleet:
             except OSError:
                 return []
         return [models["llm"] for models in replicas.values()]
+
+
+def _count_descriptors(process: psutil.Process) -> int:
+    """A stub that Triton starts while it serves inherits Triton's sockets. Only those lack close-on-exec."""
+    if role(process) != "stub":
+        return int(process.num_fds())
+    count = 0
+    for link in Path(f"/proc/{process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            (flags,) = re.findall(
+                r"^flags:\s+(\d+)", (link.parents[1] / "fdinfo" / link.name).read_text(), re.MULTILINE
+            )
+            count += bool(int(flags, 8) & os.O_CLOEXEC) or not os.readlink(link).startswith("socket:")
+    return count
 
 
 @contextlib.contextmanager

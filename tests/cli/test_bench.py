@@ -38,6 +38,13 @@ def test_failed_requests_are_shown_and_set_the_exit_status(triton, capsys):
     assert "4 failed, the first with" in capsys.readouterr().err
 
 
+def test_replicas_take_turns_and_one_that_is_down_is_not_hidden(triton, capsys):
+    nobody = f"127.0.0.1:{claim_ports('127.0.0.1', {'free': 0})['free']}"
+    assert main(["bench", *SMALL, "--streams=1", f"--grpc-port={triton.ports['grpc']}"]) == 0
+    assert main(["bench", *SMALL, "--server", triton.grpc_address, "--server", nobody]) == 1
+    assert nobody in capsys.readouterr().err
+
+
 def test_a_wrong_model_or_address_is_one_line(triton, capsys):
     nobody = f"127.0.0.1:{claim_ports('127.0.0.1', {'free': 0})['free']}"
     for arguments, cause in [

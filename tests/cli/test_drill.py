@@ -1,5 +1,9 @@
+import os
 import re
+import signal
+import subprocess
 
+import psutil
 import pytest
 
 from bulkhead.cli.drill import _usual_ranks
@@ -7,7 +11,7 @@ from bulkhead.cli.drill_run import longest_pause_s
 from bulkhead.cli.main import main
 from bulkhead.client import Answer, Chunk
 from tests.checkpoints import write_checkpoint
-from tests.servers import run_bulkhead
+from tests.servers import BULKHEAD, run_bulkhead, wait_until, wait_until_gone
 
 LEAN = ("--threads=1", "--num-kv-blocks=8000")
 # From the second set of ranks on, every token is 7.
@@ -54,6 +58,31 @@ def test_drill_freezes_one_rank_kills_another_and_finds_the_text_unchanged(model
     assert re.search(r"hang +swap .* rank 1 .*\n.*crash +swap .* rank 0 ", capsys.readouterr().out)
 
 
+def test_drill_kills_a_stub_and_a_replica_and_takes_a_rank_that_cannot_be_killed(model):
+    command = [*BULKHEAD, "drill", model, *LEAN, "--faults=rank-unkillable,replica-killed,stub-killed"]
+    done = subprocess.run([*command, "--no-standby"], capture_output=True, text=True, timeout=900)
+    stub, replica, rank, _, (second_model,) = rows(done)
+    assert stub[0] == "stub killed (SIGKILL)" and stub[4] == replica[4] == "identical in 8 of 8"
+    assert re.fullmatch(r"warm start [\d.]+ s, recompute [\d.]+ s", stub[5])
+    assert re.fullmatch(r"[1-8] moved", replica[3]) and replica[5].startswith("recompute")
+    assert (rank[0], rank[3]) == ("rank 1 unkillable (ptrace)", "shrink")
+    assert re.match("identical in 8|complete in 8", rank[4])
+    # A stub that dies while it sends can take Triton with it, and the drill must then say so.
+    undisturbed = bool(re.search(r"answered ([1-9]\d*) of \1 ", second_model))
+    assert (stub[3], done.returncode) == (("reload", 0) if undisturbed else ("restart", 1))
+
+
+def test_ctrl_c_leaves_no_process_and_no_file(model, tmp_path):
+    command = [*BULKHEAD, "drill", model, *LEAN, "--tensor-parallel-size=1"]
+    with psutil.Popen(command, env=os.environ | {"TMPDIR": str(tmp_path)}) as drill:
+        wait_until(lambda: any(tmp_path.glob("*/launcher")) and len(drill.children(recursive=True)) > 5, 180)
+        processes = drill.children(recursive=True)
+        drill.send_signal(signal.SIGINT)
+        assert drill.wait(60) == 128 + signal.SIGINT
+    wait_until_gone(processes)
+    assert not list(tmp_path.glob("bulkhead-*"))
+
+
 def test_a_model_of_the_fallback_is_drilled_on_one_rank(model, tmp_path):
     folder = write_checkpoint(tmp_path, "olmo2")
     assert [_usual_ranks(str(each), {}) for each in (model, folder)] == [2, 1]
@@ -80,5 +109,6 @@ def test_pause_is_the_longest_gap_of_any_stream_that_ends_after_the_signal():
     assert longest_pause_s(answers, since=10) == 4
 
 
-def test_bad_count_is_refused_before_a_server_starts(capsys):
-    assert main(["drill", "a/b", "--streams=0"]) == 1 and "--streams" in capsys.readouterr().err
+@pytest.mark.parametrize(("flag", "cause"), [("--streams=0", "--streams"), ("--faults=stub", "stub-killed")])
+def test_bad_flag_is_refused_before_a_server_starts(flag, cause, capsys):
+    assert main(["drill", "a/b", flag]) == 1 and cause in capsys.readouterr().err

@@ -25,6 +25,7 @@ from bulkhead.cli.main import main
 from bulkhead.cli.status import Reading, describe
 from bulkhead.cli.terminal import printable
 from bulkhead.client import Metrics
+from bulkhead.launch.healing_mark import HealingMark
 from bulkhead.launch.ports import claim_ports
 from bulkhead.prompts import Chat
 from tests.checkpoints import write_checkpoint
@@ -138,6 +139,14 @@ def test_wrong_name_or_address_is_one_line_with_advice(run):
     ]:
         status, out, err = run(*words, stdin=b"Hi\n")
         assert (status, out) == (1, "") and advice in err and err[:-1].isprintable(), words
+
+
+def test_probe_passes_while_serve_heals_only_if_asked(run):
+    closed = claim_ports("127.0.0.1", {"any": 0})["any"]
+    mark, flag = HealingMark(closed), f"--metrics-port={closed}"
+    for healing, statuses in [(True, [1, 0]), (False, [1, 1])]:
+        mark.set(healing)
+        assert [run("probe", flag, *more)[0] for more in ([], ["--allow-healing"])] == statuses
 
 
 def test_status_shows_a_busy_model_beside_an_idle_one(triton, run):
