@@ -41,7 +41,8 @@ class ModelOnReplica:
 
         def run() -> None:
             try:
-                result.set_result(call(self.name))
+                call(self.name)
+                result.set_result(None)
             except Exception as error:
                 result.set_exception(error)
 
