@@ -28,6 +28,7 @@ _MIN_DECODE_S = 1.0
 """Streams must last this long, so that a signal surely finds them open."""
 _ROUND_TIMEOUT_S = 1800.0
 _REPORT_TIMEOUT_S = 30.0
+_RETRY_S = 300.0
 _ROLES = {"stub": "stub", "tritonserver": "server"}
 """In the incident of a fault in that part."""
 
@@ -99,7 +100,7 @@ class Drill:
         known = set(list_reports(self._reports))
         # A rank's fault is for the server to mend, and a client that resumed would hide its failure.
         with self._client(resume=fault.part != "rank") as client:
-            calls = self._submit(client)
+            calls = self._submit(client, _RETRY_S if fault.part in _ROLES else 0.0)
             self._wait("Starting the streams", lambda: self._all_started(calls), poll_s=0.002)
             target = self._wait("Starting the streams", lambda: self._busiest(calls), poll_s=0.002)
             if fault.part == "replica":
@@ -167,10 +168,10 @@ class Drill:
         """Token ids give every model the exact length, and streams no prefix in common."""
         return self._draw.choices(range(self.info.vocab_size // 2), k=length)
 
-    def _submit(self, client: Client) -> list[Stream]:
+    def _submit(self, client: Client, retry_s: float = 0.0) -> list[Stream]:
         """Every second stream is greedy, and the others sample from a seed."""
         if not self.generates:
-            return [TextStream(client, self._texts(prompt)) for prompt in self._prompts]
+            return [TextStream(client, self._texts(prompt), retry_s) for prompt in self._prompts]
         # A replica that had the contexts in its cache from an earlier round would shorten the pause.
         shared = {"max_tokens": self.tokens, "ignore_eos": True, "cache_salt": secrets.token_hex(8)}
         return [
