@@ -79,12 +79,17 @@ def test_every_command_takes_the_same_address_flags(command):
 def test_mistakes_are_one_line_with_the_cause_and_change_nothing(serve, run):
     closed = claim_ports("127.0.0.1", {"any": 0})["any"]
     here, nowhere = f"--server={serve.grpc_address}", f"--server=127.0.0.1:{closed}"
+    grpc_port = serve.grpc_address.split(":")[1]
     for words, environment, cause in [
         (("unload", "lm"), {}, "llm"),
         (("unload", here, nowhere), {}, "start bulkhead serve"),
         (("unload", f"--openai-port={closed}"), {}, "no gateway answers"),
         (("unload",), {"BULKHEAD_API_KEY": "wrong"}, "answered 401"),
         (("load",), {"BULKHEAD_ADMIN_KEY": ""}, "set BULKHEAD_ADMIN_KEY"),
+        (("load",), {"BULKHEAD_ADMIN_KEY": "wrong"}, f"{serve.grpc_address} does not take this key"),
+        (("load",), {"BULKHEAD_ADMIN_KEY": "admin\n"}, "holds a line break"),
+        (("unload", f"--openai-port={grpc_port}"), {}, "no HTTP answer"),
+        (("status", f"--metrics-port={grpc_port}"), {}, "no HTTP answer"),
         (("reload", "--server=http://a:1"), {}, "HOST:PORT"),
         (("reload", "--timeout=0"), {}, "--timeout"),
         (("status", here, nowhere), {}, "--metrics-port"),

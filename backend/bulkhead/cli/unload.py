@@ -53,7 +53,8 @@ def _tell_gateway(where: str, name: str) -> None:
             response = connection.getresponse()
             status, reason = response.status, response.read(1 << 16).decode(errors="replace")
     except (OSError, http.client.HTTPException) as error:
-        raise Unavailable(f"no gateway answers at {where}: {error}; nothing was unloaded") from None
+        cause = "it gives no HTTP answer" if isinstance(error, http.client.BadStatusLine) else error
+        raise Unavailable(f"no gateway answers at {where}: {cause}; nothing was unloaded") from None
     with contextlib.suppress(ValueError, LookupError, TypeError):
         reason = json.loads(reason)["error"]["message"]
     if status == 405:

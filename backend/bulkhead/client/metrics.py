@@ -55,5 +55,7 @@ def fetch_metrics(address: str = "127.0.0.1:8002", timeout_s: float = 10.0) -> M
             if response.status != 200:
                 raise Unavailable(f"{address} has no metrics page: it answered {response.status}")
             return Metrics(response.read().decode())
+    except http.client.BadStatusLine:
+        raise Unavailable(f"cannot read the metrics at {address}: it gives no HTTP answer") from None
     except (OSError, ValueError, http.client.HTTPException) as error:
         raise Unavailable(f"cannot read the metrics at {address}: {error}") from None

@@ -36,6 +36,8 @@ class ModelControl:
         """`headers` default to the admin key in the environment. `timeout_s` bounds a load or an unload."""
         self._address, self._timeout_s = address, timeout_s
         headers = access.admin_headers() if headers is None else headers
+        if not all(key.isascii() and key.isprintable() for key in headers.values()):
+            raise InvalidArgument(f"{access.KEY_VARIABLE} holds a line break, or is not printable ASCII")
         self._metadata = [(f"triton-grpc-protocol-{key}".lower(), value) for key, value in headers.items()]
 
     def index(self) -> list[ModelState]:
@@ -91,8 +93,9 @@ class ModelControl:
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             return DeadlineExceeded(f"the server at {self._address} did not answer in {timeout_s:g} s")
         if "protocol is restricted" in details:
+            problem = "does not take this key" if self._metadata else "restricts model control"
             return InvalidArgument(
-                f"model control is restricted; set {access.KEY_VARIABLE} to the server's key"
+                f"the server at {self._address} {problem}; set {access.KEY_VARIABLE} to the server's key"
             )
         if "load / unload is not allowed" in details:
             return InvalidArgument("the server loads and unloads only under --model-control-mode=explicit")
