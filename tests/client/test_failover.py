@@ -4,6 +4,7 @@ import pytest
 
 from bulkhead.client.failover import MAX_CRASHES
 from bulkhead.errors import BulkheadError, InvalidArgument, Unavailable
+from bulkhead.gateway.api_errors import api_error_for
 from tests.client.simulated_replicas import (
     BROKEN,
     DEAD,
@@ -205,6 +206,8 @@ def test_crashes_are_bounded_even_with_tokens_in_between():
         server.end_calls(BROKEN)
         world.run(1)
     assert "8 times with this request on board" in stream.error.reason
+    assert api_error_for(stream.error).response().headers["x-should-retry"] == "false"
+    assert "x-should-retry" not in api_error_for(BROKEN).response().headers
 
 
 def test_replicas_that_die_together_count_once():

@@ -23,6 +23,7 @@ _STATUSES = {
     "DEADLINE_EXCEEDED": 504,
 }
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HARMFUL = re.compile(r"do not send it again|on board, so it is not sent again")
 _STRUCTURED_OUTPUTS = re.compile(r"structured_outputs(\.\w+)?")
 _TOO_LONG = re.compile(r"the prompt has (over )?([\d,]+) .*this model takes ([\d,]*\d)(, the answer)?")
 
@@ -43,7 +44,11 @@ class ApiError(Exception):
 
     def response(self, body: bytes | None = None) -> Response:
         """`body` is the error in another API's shape."""
-        return Response(body or self.body(), self.status, _HEADERS.get(self.status), "application/json")
+        headers = _HEADERS.get(self.status)
+        if self.status >= 500 and _HARMFUL.search(self.message):
+            # OpenAI's and Anthropic's clients would send it twice more, perhaps to other replicas.
+            headers = {"X-Should-Retry": "false"}
+        return Response(body or self.body(), self.status, headers, "application/json")
 
     def event(self) -> bytes:
         """For a stream whose status line has already been sent."""

@@ -17,6 +17,7 @@ from bulkhead.engine.inputs.images.config import ProcessorConfig
 from bulkhead.engine.inputs.images.packed import PackedImage
 from bulkhead.engine.inputs.images.preprocessor import DecodedImage, ImagePreprocessor
 from bulkhead.engine.request import RequestState
+from bulkhead.gateway.api_errors import api_error_for
 from bulkhead.ipc.messages import Step
 from bulkhead.ipc.vision import MAX_UNFINISHED_TILES, EncodeTile, Tile, VisionSpec
 from tests.cache_layouts import RECURRENT
@@ -255,6 +256,9 @@ def test_a_picture_that_kills_the_ranks_is_blamed_and_another_with_its_tokens_is
     sim.run_out()
     sim.check()
     assert "brought the model's ranks down" in bad.error.reason and "refused for" in again.error.reason
+    assert all(
+        api_error_for(each.error).response().headers["x-should-retry"] == "false" for each in (bad, again)
+    )
     assert not stream.error and not other.error and sim.supervisor.attributions == {"request": 1}
 
 
