@@ -235,7 +235,15 @@ def test_streams_leave_a_replica_that_is_frozen_and_one_that_is_stopped(servers,
             send(processes[::-1], signal.SIGCONT)
         wait_until(lambda: set(replica_states(gateway).values()) == {"ready"})
         with streams_under_way(gateway, replicas, undisturbed):
+            before = open_requests(first)
+            held = first.client.submit(Request("Hello", {"max_tokens": 1}, stream=False))
+            wait_until(lambda: open_requests(first) > before)
             first.process.terminate()
+            # By then Triton has hidden its models, and they must not count as unloaded.
+            probe = Request("Hello", tokenize={})
+            wait_until(lambda: "unknown model" in str(first.client.submit(probe).wait()))
+            wait_until(lambda: replica_states(gateway)[first.grpc_address] == "unavailable")
+        assert held.result().finish_reason
     assert first.wait(20) == 0
 
 

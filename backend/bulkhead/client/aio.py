@@ -9,7 +9,14 @@ import grpc
 
 from bulkhead.client.addresses import resolve
 from bulkhead.client.answer import Answer, Chunk
-from bulkhead.client.cards import PROBE_TIMEOUT_S, ModelCard, describe_request, read_card, with_tensors
+from bulkhead.client.cards import (
+    PROBE_TIMEOUT_S,
+    ModelCard,
+    describe_request,
+    read_card,
+    shows_no_model,
+    with_tensors,
+)
 from bulkhead.client.failover import Failover
 from bulkhead.client.pooling import AsyncPoolingCalls
 from bulkhead.client.replicas import RESUME_TIMEOUT_S, SILENCE_TIMEOUT_S, TICK_S, Replica, ReplicaTable
@@ -149,7 +156,9 @@ class Monitor:
         result: ModelCard | BulkheadError
         try:
             call = connection.infer((describe_request(replica.model), b""), timeout=PROBE_TIMEOUT_S)
-            card = read_card([response async for response in call])
+            if shows_no_model(responses := [response async for response in call]):
+                await connection.ping(PROBE_TIMEOUT_S)
+            card = read_card(responses)
             result = with_tensors(card, await connection.metadata(replica.model, PROBE_TIMEOUT_S))
         except Exception as cause:
             result = call_error(cause, replica.address)

@@ -59,6 +59,11 @@ def describe_request(model: str) -> Any:
     return message
 
 
+def shows_no_model(responses: Sequence[Any]) -> bool:
+    errors = (error_in(each.error_message) for each in responses if each.error_message)
+    return Failure.UNLOADED in map(failure_of, errors)
+
+
 def read_card(responses: Sequence[Any]) -> ModelCard:
     """Decode the answer to `describe_request`, or raise the error that it carries."""
     try:

@@ -39,6 +39,7 @@ _WORDINGS = [
         (r"UNAVAILABLE: the queue is full", Failure.QUEUE_FULL),
         (r"UNAVAILABLE: the call to \S+ failed: This protocol is restricted", Failure.FINAL),
         (r"UNAVAILABLE: the call to \S+ failed: (failed to connect|.*(DNS|resolv))", Failure.NO_CONNECTION),
+        (r"UNAVAILABLE: the call to \S+ failed: Server exiting", Failure.STOPPING),
         (r"UNAVAILABLE: the call to \S+ failed", Failure.CONNECTION_LOST),
         (r"\w+: (Failed to process .*)?Stub process .*is not healthy", Failure.STUB_DEAD),
         (r"\w+: Request for unknown model", Failure.UNLOADED),

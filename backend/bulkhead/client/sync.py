@@ -10,7 +10,14 @@ import grpc
 
 from bulkhead.client.addresses import resolve
 from bulkhead.client.answer import Answer, Chunk
-from bulkhead.client.cards import PROBE_TIMEOUT_S, ModelCard, describe_request, read_card, with_tensors
+from bulkhead.client.cards import (
+    PROBE_TIMEOUT_S,
+    ModelCard,
+    describe_request,
+    read_card,
+    shows_no_model,
+    with_tensors,
+)
 from bulkhead.client.failover import Attempt, Failover
 from bulkhead.client.pooling import PoolingCalls
 from bulkhead.client.replicas import RESUME_TIMEOUT_S, SILENCE_TIMEOUT_S, TICK_S, Replica, ReplicaTable
@@ -210,7 +217,9 @@ class _Monitor:
         result: ModelCard | BulkheadError
         try:
             call = connection.infer((describe_request(replica.model), b""), timeout=PROBE_TIMEOUT_S)
-            result = with_tensors(read_card(list(call)), connection.metadata(replica.model, PROBE_TIMEOUT_S))
+            if shows_no_model(responses := list(call)):
+                connection.ping(PROBE_TIMEOUT_S)
+            result = with_tensors(read_card(responses), connection.metadata(replica.model, PROBE_TIMEOUT_S))
         except Exception as cause:
             result = call_error(cause, replica.address)
         with self.changed:

@@ -91,6 +91,10 @@ class Connection:
     def metadata(self, model: str, timeout_s: float) -> Any:
         return self.triton.ModelMetadata(service_pb2.ModelMetadataRequest(name=model), timeout=timeout_s)
 
+    def ping(self, timeout_s: float) -> Any:
+        """It fails on a server that is stopping, whose models look as if they had been unloaded."""
+        return self.triton.ServerLive(service_pb2.ServerLiveRequest(), timeout=timeout_s)
+
 
 def _serialize(payload: Payload) -> bytes:
     """Protobuf joins the lists of messages that follow each other, so a large prompt is built only once."""
