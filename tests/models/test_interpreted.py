@@ -9,6 +9,7 @@ from tests.models import interpreted
 from tests.models.quantized import FORMATS
 from tests.models.ranks import assert_follows, prompts
 from tests.models.test_kv_scales import assert_rounded_alike, with_scales
+from tests.sampled import on_one_rank_and_two
 
 # Of each family, the variant that uses the most.
 FAMILIES = [
@@ -16,7 +17,7 @@ FAMILIES = [
     *("phi3-partial-window", "opt", "opt-350m-layout", "mixtral-window", "qwen3_moe-partly-dense"),
     "ministral",
 ]
-RUNS = [(name, ranks) for name in FAMILIES for ranks in (1, 2)]
+RUNS = on_one_rank_and_two(FAMILIES, FAMILIES, ["llama-llama3", "mixtral-window"])
 RUNS += [("awq-mixture", 1), ("gptq-act-order", 2), ("fp8-blocks", 1), ("compressed-w8a8", 1)]
 RUNS += [("mxfp4-gpt-oss", 1), ("modelopt-nvfp4-mixture", 1)]
 PROMPTS = prompts(35)

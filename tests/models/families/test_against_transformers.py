@@ -1,7 +1,7 @@
 """Every family against transformers: on both kernel sets, on one rank and two, and in an engine.
 
 By default the slower tests run the models that `MAIN` names, which together have every kind of layer. With
-`ALL_FAMILIES=1` in the environment they run all.
+`-m ""` they run all.
 """
 
 import copy
@@ -28,10 +28,13 @@ from tests.models import interpreted
 from tests.models.families import MAIN, MODELS
 from tests.models.ranks import LORA, Ranks, assert_follows, assert_matches, definition, describe, prompts
 from tests.pooling.checkpoints import ENCODERS
+from tests.sampled import on_one_rank_and_two, sample
 from tests.worker.self_check import made_up_rank
 from tests.worker.self_check.test_verdict import turned_off
 
-SAMPLE = list(MODELS) if os.environ.get("ALL_FAMILIES") else MAIN
+SAMPLE = sample(MODELS, MAIN)
+# Those with a cache, a state or a kernel that their ranks split in a way of its own.
+SPLIT = ["minimax_m2", "gemma4-edge", "qwen3_5_moe", "nemotron_h-latent-experts", "glm_moe_dsa"]
 
 
 @pytest.fixture(scope="module")
@@ -117,9 +120,9 @@ def test_an_adapter_beside_the_base_model_on_two_ranks(written, adapted, name):
         assert_follows(model, *case)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("name", SAMPLE)
-def test_cuda_logits_and_greedy_tokens(written, pool, name, ranks):
+@pytest.mark.parametrize("run", on_one_rank_and_two(MODELS, MAIN, SPLIT), ids=str)
+def test_cuda_logits_and_greedy_tokens(written, pool, run):
+    name, ranks = run
     folder, reference = written(name)
     asked, first_chunk = prompts(35), 18 if ranks == 1 else 0
     (sequence,), (logits,) = pool.submit(
@@ -144,7 +147,7 @@ def test_a_gpu_rank_with_sound_kernels_passes_its_self_check_in_fp8(written, nam
     assert turned_off(made_up_rank.load(written(name)[0], **settings)[1]) == []
 
 
-@pytest.mark.parametrize("name", SAMPLE)
+@pytest.mark.parametrize("name", sample(MODELS, [*SPLIT, "lfm2", "llama4", "gpt_oss"]))
 def test_an_adapter_on_two_stages_through_a_killed_rank_and_a_prefix_hit(
     written, adapted, name, monkeypatch, capfd
 ):

@@ -1,6 +1,6 @@
 """Every vision family against transformers, with several images in a prompt.
 
-By default the slower tests take only some models. With `ALL_FAMILIES=1` in the environment they take all.
+By default the slower tests take only some models. With `-m ""` they take all.
 """
 
 import copy
@@ -22,6 +22,7 @@ from tests.kernels.cuda.processes import triton_processes
 from tests.models.families import MODELS
 from tests.models.ranks import LORA, definition
 from tests.models.seeing import MEAN, STD, SeeingRanks, random_tiles, see_on_cuda
+from tests.sampled import on_one_rank_and_two, sample
 from tests.worker.image_steps import on_the_simulated_gpu
 from tests.worker.self_check import made_up_rank
 from tests.worker.self_check.test_verdict import turned_off
@@ -32,7 +33,7 @@ EVERY_TOWER = [name for name in SEEING if name not in ("idefics3", "qwen3_vl_moe
 
 
 def by_default(*names):
-    return pytest.mark.parametrize("name", SEEING if os.environ.get("ALL_FAMILIES") else names)
+    return pytest.mark.parametrize("name", sample(SEEING, names))
 
 
 @pytest.fixture(scope="module")
@@ -69,9 +70,9 @@ def pool():
         yield pool
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@by_default(*EVERY_TOWER)
-def test_cuda_logits(written, pool, name, ranks):
+@pytest.mark.parametrize("run", on_one_rank_and_two(SEEING, EVERY_TOWER, ["qwen3_vl"]), ids=str)
+def test_cuda_logits(written, pool, run):
+    name, ranks = run
     folder, reference, tiles = written(name)
     assert_sees(name, reference, tiles[1:], *pool.submit(see_on_cuda, folder, ranks, tiles[1:]).result())
 
