@@ -14,6 +14,7 @@ from tests.kernels.cuda.processes import selected, triton_processes
 from tests.kernels.cuda.workloads import CAPABILITIES, WORK
 from tests.kernels.cuda.workloads.attention import require_what_the_grids_assume
 from tests.kernels.cuda.workloads.experts import experts
+from tests.sampled import sample
 
 # Those of 99 kB, as in an L4 or a GeForce card, have tiles of their own for the largest kernels.
 BUILDS = [
@@ -21,6 +22,15 @@ BUILDS = [
     for capability in (80, 89, 90, 100)
     for name in WORK
     if capability in CAPABILITIES.get(name, (80, 90, 100))
+]
+BY_DEFAULT = [(90, name) for name in WORK]
+BY_DEFAULT += [
+    (80, "attention-128"),
+    (80, "int8"),
+    (80, "int4"),
+    (89, "fp8"),
+    (100, "fp8"),
+    (100, "the-rest"),
 ]
 
 
@@ -61,7 +71,7 @@ def chained_products(ir):
     return found
 
 
-@pytest.mark.parametrize("target", BUILDS, ids=lambda target: "sm_{}-{}".format(*target))
+@pytest.mark.parametrize("target", sample(BUILDS, BY_DEFAULT), ids=lambda target: "sm_{}-{}".format(*target))
 def test_cuda_variants_compile_within_the_limits_of_the_chip_and_avoid_compiler_bugs(builds, target):
     limit, variants = builds(*target)
     assert variants
