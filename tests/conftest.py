@@ -1,9 +1,12 @@
 import os
+from pathlib import Path
 
 import pytest
 
 # Set before torch is imported. Its threads would only spin for each other, while other tests hold the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+GATEWAY = Path(__file__).with_name("gateway")
+"""Its subfolders use its server too."""
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -11,6 +14,8 @@ def pytest_collection_modifyitems(items):
     """Tests that share a server or an engine run in one process."""
     for item in items:
         shared = item.path.parent if (item.path.parent / "conftest.py").exists() else item.path
+        if item.path.is_relative_to(GATEWAY):
+            shared = GATEWAY
         item.add_marker(pytest.mark.xdist_group(f"{shared.parent.name}.{shared.stem}"))
 
 
