@@ -63,6 +63,9 @@ class AsyncClient(AsyncPoolingCalls):
                 monitor.keep_ticking()
                 try:
                     async for message in call:
+                        if message.error_message:
+                            # Cancelling a call just as it ends can keep Triton from ever unloading its model.
+                            await call.code()
                         large = message.ByteSize() > LARGE_BYTES
                         chunk = await asyncio.to_thread(read_chunk, message) if large else read_chunk(message)
                         yield failover.take(chunk)

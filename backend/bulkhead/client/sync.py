@@ -139,6 +139,10 @@ class _Responses:
                 (attempt, call), self._sent = sent, None
                 try:
                     for message in call:
+                        if message.error_message:
+                            # Cancelling a call just as it ends can keep Triton from ever unloading its model.
+                            with suppress(grpc.RpcError, grpc.FutureCancelledError):
+                                next(call, None)
                         yield failover.take(read_chunk(message))
                     return
                 except (BulkheadError, grpc.RpcError, grpc.FutureCancelledError) as cause:
