@@ -19,7 +19,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"]
 
 INT16_RUN, INT16_LENGTH = 128, 32767
 """In a row of int16, no aligned run of this many inputs may have a greater Euclidean length than this. Such
-a matrix has one scale a row, and serves only the CPU's `linear`, which rounds its activations alike."""
+a matrix has one scale a row, and serves only the CPU, whose products round activations alike."""
 
 FP8_MAX = 448.0
 """The largest float8_e4m3fn."""

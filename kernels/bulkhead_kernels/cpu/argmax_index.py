@@ -7,7 +7,7 @@ from bulkhead_kernels.cpu import panels, screening
 from bulkhead_kernels.cpu.native.program import Launcher
 from bulkhead_kernels.cpu.shapes import expect
 from bulkhead_kernels.interface import ArgmaxIndex
-from bulkhead_kernels.operands import Allocate, Matrix
+from bulkhead_kernels.operands import INT16_RUN, Allocate, Matrix
 
 
 class CpuArgmaxIndex(ArgmaxIndex):
@@ -36,14 +36,20 @@ class CpuArgmaxIndex(ArgmaxIndex):
         expect((tokens,), rows, dtype=torch.int32)
         count = max(0, min(count, spec.outputs))
         used = max(1, -(-count // self._width))
-        rounded = torch.empty(tokens, self._padded, dtype=torch.int16, device="cpu")
-        facts, ceilings = (
+        steps, rounded = torch.empty(2, tokens, self._padded, dtype=torch.int16, device="cpu")
+        seen, units, facts, ceilings = (
             torch.empty(tokens, width, dtype=torch.float32, device="cpu")
-            for width in (len(screening.FACTS), used)
+            for width in (spec.inputs, -(-spec.inputs // INT16_RUN), len(screening.FACTS), used)
         )
-        launch(screening.round_rows, tokens, rounded, facts, x, rows, self._columns, spec.inputs)
+        launch(screening.gather, tokens, seen, steps, units, x, rows, spec.inputs, encoding=spec.encoding)
+        launch(screening.round_rows, tokens, rounded, facts, seen, self._columns, spec.inputs)
         launch(
             screening.screen, tokens, ceilings, rounded, facts, self._data, self._outputs, spec.inputs, used
         )
-        given = panels.arguments(self._matrix)
-        launch(screening.choose, tokens, out, ceilings, x, rows, count, *given, encoding=spec.encoding)
+        operands = (
+            steps if spec.encoding == "int16" else seen,
+            units,
+            count,
+            *panels.arguments(self._matrix),
+        )
+        launch(screening.choose, tokens, out, ceilings, *operands, encoding=spec.encoding)

@@ -85,69 +85,113 @@ def fetcher(panel: Pointer, size: Value, row: Value, rows: Value) -> Callable[[]
     return fetch
 
 
-def round_runs(launch: Launch, rounded: Pointer, units: Pointer, x: Pointer, inputs: Value) -> None:
+def round_runs(
+    launch: Launch, rounded: Pointer, units: Pointer, x: Pointer, inputs: Value, per_token: Value
+) -> None:
+    for row in launch.rows(inputs * 2, per_token):
+        round_row(rounded.row(row), units.row(row), x.row(row), inputs)
+
+
+def round_row(rounded: Pointer, units: Pointer, x: Pointer, inputs: Value) -> None:
     """The unit of a run that is not finite is NaN, and so are its row's outputs."""
-    for row in launch.rows(inputs * 2):
-        clear_end(rounded.row(row), inputs)
-        for first in loop(0, inputs, INT16_RUN):
-            source, count = x.row(row) + first, minimum(inputs - first, INT16_RUN)
-            peaks, squares = Variable(vector(_LEAST_UNIT * LARGEST)), Variable(vector(0.0))
-            for span in spans(count):
-                peaks.set(maximum(peaks, intrinsic("fabs", source.load(span))))
-            # As fractions of the peak, the squares neither overflow nor vanish.
-            peak = peaks.fold(maximum)
-            inverse = 1.0 / peak
-            for span in spans(count):
-                fraction = source.load(span) * inverse
-                squares.set(fma(fraction, fraction, squares))
-            length = intrinsic("sqrt", squares.sum())
-            unit = peak * maximum(length / _LONGEST, 1 / LARGEST)
-            units.row(row)[first // INT16_RUN] = select(peak < math.inf, unit, math.nan)
-            steps = 1.0 / unit
-            for span in spans(count):
-                rounded.row(row).store(
-                    first + span.start, fma(source.load(span), steps, ROUNDER).bits_as(I32)
-                )
+    clear_end(rounded, inputs)
+    for first in loop(0, inputs, INT16_RUN):
+        source, count = x + first, minimum(inputs - first, INT16_RUN)
+        peaks, squares = Variable(vector(_LEAST_UNIT * LARGEST)), Variable(vector(0.0))
+        for span in spans(count):
+            peaks.set(maximum(peaks, intrinsic("fabs", source.load(span))))
+        # As fractions of the peak, the squares neither overflow nor vanish.
+        peak = peaks.fold(maximum)
+        inverse = 1.0 / peak
+        for span in spans(count):
+            fraction = source.load(span) * inverse
+            squares.set(fma(fraction, fraction, squares))
+        length = intrinsic("sqrt", squares.sum())
+        unit = peak * maximum(length / _LONGEST, 1 / LARGEST)
+        units[first // INT16_RUN] = select(peak < math.inf, unit, math.nan)
+        steps = 1.0 / unit
+        for span in spans(count):
+            rounded.store(first + span.start, fma(source.load(span), steps, ROUNDER).bits_as(I32))
 
 
 def linear(
     launch: Launch, out: Pointer, x: Pointer, units: Pointer, bias: Pointer, *given: Pointer | Value
 ) -> None:
-    matrix, lanes = Panels.of("int16", given), target().lanes
-    width = 2 * lanes
-
-    def multiply(rows: list[Value], panels: list[Value], fetch: Callable[[], None] | None = None) -> Pointer:
-        sums, end = local(len(rows), len(panels) * width), padded(matrix.inputs) // 2
-        sources = [x.row(row).pinned() for row in rows]
-        starts = [matrix.start(panel).cast("int16").pinned() for panel in panels]
-        for run in loop(0, ceil_div(matrix.inputs, INT16_RUN)):
-            first = run * (INT16_RUN // 2)
-            totals = pair_tile(sources, starts, (first, minimum(first + INT16_RUN // 2, end)), fetch)
-            for number, row in enumerate(rows):
-                for n, total in enumerate(totals[number]):
-                    place = sums.row(number) + n * lanes
-                    place.store(
-                        0, fma(total.to(F32), units.row(row)[run], select(run > 0, place.load(), 0.0))
-                    )
-                    barrier()
-        return sums
-
-    def store(row: Value, sums: Pointer, panel: Value) -> None:
-        for n, scale in enumerate(matrix.group_scales(panel, value(0))):
-            sums.store(n * lanes, sums.load(n * lanes) * scale)
-        finish(out.row(row), sums, panel * width, width, matrix, bias)
-
+    matrix, width = Panels.of("int16", given), 2 * target().lanes
     with when(launch.tokens.equals(1)):
-        streams = streams_of(launch, ceil_div(matrix.outputs, width))
-        sums = multiply([value(0)], [panel for panel, _ in streams])
-        for n in range(STREAMS):
-            with when(streams[n][1]):
-                store(value(0), sums + n * width, streams[n][0])
+        streams, sums = streams_of(launch, ceil_div(matrix.outputs, width)), local(1, STREAMS * width)
+        multiply_panels(sums, x, units, matrix, [panel for panel, _ in streams])
+        for n, (panel, wanted) in enumerate(streams):
+            with when(wanted):
+                finish(out, sums + n * width, panel * width, width, matrix, bias)
         leave()
     top, rows, strip = band_and_strip(launch, matrix)
-    for panel in loop(2 * strip, minimum(2 * strip + 2, ceil_div(matrix.outputs, width))):
+    multiply_strip(out.row(top), x.row(top), units.row(top), rows, matrix, value(0), strip, bias)
+
+
+def multiply_stacked(
+    launch: Launch,
+    out: Pointer,
+    x: Pointer,
+    units: Pointer,
+    bands: Pointer,
+    bias: Pointer,
+    *given: Pointer | Value,
+) -> None:
+    """As `experts.multiply`."""
+    matrix = Panels.of("int16", given)
+    task = launch.task(bands[0] * matrix.strips)
+    band, strip = bands.row(1 + task // matrix.strips), task % matrix.strips
+    member, top, rows = band[0], band[1], band[2]
+    multiply_strip(out.row(top), x.row(top), units.row(top), rows, matrix, member, strip, bias.row(member))
+
+
+def multiply_panels(sums: Pointer, x: Pointer, units: Pointer, matrix: Panels, panels: list[Value]) -> None:
+    """One rounded row's outputs in these panels, side by side."""
+    _tile(sums, x, units, 1, matrix, panels)
+
+
+def multiply_strip(
+    out: Pointer,
+    x: Pointer,
+    units: Pointer,
+    rows: Value,
+    matrix: Panels,
+    member: Value,
+    strip: Value,
+    bias: Pointer,
+) -> None:
+    width = 2 * target().lanes
+    sums = local(TILE_ROWS, width)
+    for within in loop(2 * strip, minimum(2 * strip + 2, ceil_div(matrix.outputs, width))):
+        panel = member * matrix.strips * 2 + within
         for row, count in tiles_of(rows):
             fetch = fetcher(matrix.start(panel).cast("int16"), matrix.panel_bytes // 2, row, rows)
-            sums = multiply([top + row + n for n in range(count)], [panel], fetch)
+            _tile(sums, x.row(row), units.row(row), count, matrix, [panel], fetch)
             for offset in loop(0, count):
-                store(top + row + offset, sums.row(offset), panel)
+                finish(out.row(row + offset), sums.row(offset), within * width, width, matrix, bias)
+
+
+def _tile(
+    sums: Pointer,
+    x: Pointer,
+    units: Pointer,
+    rows: int,
+    matrix: Panels,
+    panels: list[Value],
+    fetch: Callable[[], None] | None = None,
+) -> None:
+    lanes, end = target().lanes, padded(matrix.inputs) // 2
+    sources = [x.row(row).pinned() for row in range(rows)]
+    starts = [matrix.start(panel).cast("int16").pinned() for panel in panels]
+    for run in loop(0, ceil_div(matrix.inputs, INT16_RUN)):
+        first = run * (INT16_RUN // 2)
+        totals = pair_tile(sources, starts, (first, minimum(first + INT16_RUN // 2, end)), fetch)
+        for row in range(rows):
+            for n, total in enumerate(totals[row]):
+                place = sums.row(row) + n * lanes
+                place.store(0, fma(total.to(F32), units.row(row)[run], select(run > 0, place.load(), 0.0)))
+                barrier()
+    for n, scale in enumerate(scale for panel in panels for scale in matrix.group_scales(panel, value(0))):
+        for row in range(rows):
+            sums.row(row).store(n * lanes, sums.row(row).load(n * lanes) * scale)

@@ -19,6 +19,7 @@ from bulkhead_kernels.cpu.native.memory import Pointer
 from bulkhead_kernels.cpu.native.program import Launcher
 from bulkhead_kernels.cpu.native.values import (
     F32,
+    I16,
     Operand,
     Value,
     ceil_div,
@@ -60,8 +61,8 @@ def padded(inputs: _Count) -> _Count:
 
 
 def lay_out(spec: WeightSpec, lanes: int, allocate: Allocate) -> Matrix:
-    if spec.encoding == "int16" and (spec.group or spec.stack > 1):
-        raise ValueError("a matrix of int16 has no groups, and is not stacked")
+    if spec.encoding == "int16" and spec.group:
+        raise ValueError("a matrix of int16 has no groups")
     panels = -(-spec.outputs // (STRIP_VECTORS * lanes)) * 2
     inputs = padded(spec.inputs) if spec.encoding == "int16" else spec.inputs
     data = allocate((spec.stack, panels, inputs, 2 * lanes * _BITS[spec.encoding] // 8), torch.uint8)
@@ -215,7 +216,9 @@ class Panels:
                 pairs = place.load()
                 return [float4.widen(pairs), float4.widen(pairs >> 4)]
             case "int16":
-                raise ValueError("a matrix of int16 serves only `linear`")
+                odd = value(index) & 1
+                pairs = [(start + (index - odd) * self.step_bytes).cast("int32").load(n) for n in halves]
+                return [(words >> odd * 16).to(I16).to(F32) for words in pairs]
             case _:
                 return [place.cast(self.encoding).load(half) for half in halves]
 

@@ -3,7 +3,8 @@
 An argmax index holds each weight as `mean[input] + spread[input] * scale[output] * byte`, and for each output
 the length of what that misses, its slack. By Cauchy and Schwarz an integer product with the bytes then
 gives every output a ceiling. Only panels whose ceiling reaches the best output so far are computed, by
-`gemm.py` itself, so the result is that of the whole product to the last bit.
+the matrix's own kernel, so the result is that of the whole product to the last bit. A matrix of int16
+multiplies rounded rows, so those are the rows that its ceilings are for.
 
 Taking out each input's mean and spread is what makes the ceilings tight on trained models.
 """
@@ -11,7 +12,8 @@ Taking out each input's mean and spread is what makes the ceilings tight on trai
 import math
 from collections.abc import Callable
 
-from bulkhead_kernels.cpu.gemm import STREAMS, TASK_ROWS, multiply_panels, streams_of, tiles_of
+from bulkhead_kernels.cpu import gemm, integers
+from bulkhead_kernels.cpu.gemm import STREAMS, TASK_ROWS, streams_of, tiles_of
 from bulkhead_kernels.cpu.integers import LARGEST, ROUNDER, clear_end, fetcher, pair_tile
 from bulkhead_kernels.cpu.native.flow import leave, loop, spans, when
 from bulkhead_kernels.cpu.native.launch import Launch
@@ -32,7 +34,7 @@ from bulkhead_kernels.cpu.native.values import (
     vector,
 )
 from bulkhead_kernels.cpu.panels import Panels, padded
-from bulkhead_kernels.operands import Encoding
+from bulkhead_kernels.operands import INT16_RUN, Encoding
 
 FACTS = UNIT, LENGTH, MISS, OFFSET = range(4)
 """Of a rounded row: the worth of one step, its length, what rounding can add for each unit of an output's
@@ -58,6 +60,11 @@ def _nearest(x: Value) -> Value:
     return x + ROUNDER - ROUNDER
 
 
+def _weights(matrix: Panels, panel: Value, index: Value) -> list[Value]:
+    steps, scales = matrix.weights(matrix.start(panel), index, []), matrix.group_scales(panel, value(0))
+    return [each * scale for each, scale in zip(steps, scales, strict=True)] if scales else steps
+
+
 def survey(launch: Launch, columns: Pointer, *given: Pointer | Value, encoding: Encoding) -> None:
     """Estimate each input's mean and spread. Any finite values are correct, and good ones are fast."""
     matrix = Panels.of(encoding, given)
@@ -68,7 +75,7 @@ def survey(launch: Launch, columns: Pointer, *given: Pointer | Value, encoding: 
     for index in loop(first, minimum(first + _SURVEYED_INPUTS, matrix.inputs)):
         total, squares = Variable(vector(0.0)), Variable(vector(0.0))
         for panel in loop(0, panels, step):
-            for weights in matrix.weights(matrix.start(panel), index, []):
+            for weights in _weights(matrix, panel, index):
                 total.add(weights)
                 squares.set(fma(weights, weights, squares))
         mean = total.sum() / count
@@ -93,7 +100,7 @@ def draw(
 
         def parts(index: Value, half: int = half) -> tuple[Value, Value]:
             weight, inverse = (
-                matrix.weights(matrix.start(panel), index, [])[half],
+                _weights(matrix, panel, index)[half],
                 1.0 / columns.row(1)[index],
             )
             return (weight - columns[index]) * inverse, intrinsic("fabs", columns[index]) * inverse
@@ -119,18 +126,36 @@ def draw(
         outputs.row(panel).store((2 + half) * lanes, slack)
 
 
-def round_rows(
+def gather(
     launch: Launch,
-    rounded: Pointer,
-    facts: Pointer,
+    out: Pointer,
+    steps: Pointer,
+    units: Pointer,
     x: Pointer,
     rows: Pointer,
-    columns: Pointer,
     inputs: Value,
+    *,
+    encoding: Encoding,
+) -> None:
+    """Copy the wanted rows as the matrix will see them. For int16 that is also as `steps` and `units`."""
+    for row in launch.rows(inputs * 4):
+        source = x.row(rows[row])
+        if encoding == "int16":
+            integers.round_row(steps.row(row), units.row(row), source, inputs)
+        for span in spans(inputs):
+            if encoding == "int16":
+                unit = units.row(row)[span.start // INT16_RUN]
+                out.row(row).store(span, steps.row(row).load(span.start).to(F32) * unit)
+            else:
+                out.row(row).store(span, source.load(span))
+
+
+def round_rows(
+    launch: Launch, rounded: Pointer, facts: Pointer, x: Pointer, columns: Pointer, inputs: Value
 ) -> None:
     """Bring rows of `x`, times the spreads, to 16-bit integers whose products cannot overflow 32 bits."""
     for row in launch.rows(inputs * 4):
-        source, root = x.row(rows[row]), intrinsic("sqrt", inputs.to(F32))
+        source, root = x.row(row), intrinsic("sqrt", inputs.to(F32))
         peak, squares, offset = (Variable(vector(0.0)) for _ in range(3))
         for span in spans(inputs):
             items = source.load(span) * columns.row(1).load(span)
@@ -195,7 +220,7 @@ def choose(
     out: Pointer,
     ceilings: Pointer,
     x: Pointer,
-    rows: Pointer,
+    units: Pointer,
     count: Value,
     *given: Pointer | Value,
     encoding: Encoding,
@@ -215,7 +240,10 @@ def choose(
             with when((span.keep(mine.load(span), -math.inf) >= bar).any()):
                 for panel in loop(span.start, minimum(span.start + lanes, panels)):
                     with when((mine[panel] >= bar) & (mine[panel] >= best)):
-                        multiply_panels(sums, x.row(rows[row]), matrix, [panel])
+                        if encoding == "int16":
+                            integers.multiply_panels(sums, x.row(row), units.row(row), matrix, [panel])
+                        else:
+                            gemm.multiply_panels(sums, x.row(row), matrix, [panel])
                         mine[panel] = math.nan
                         for output in loop(panel * 2 * lanes, minimum((panel + 1) * 2 * lanes, count)):
                             found = sums[output - panel * 2 * lanes]

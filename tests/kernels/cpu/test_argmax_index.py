@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from bulkhead.models.loader.quantization.rounding import to_int16
 from bulkhead_kernels.cpu.native.target import host
 from bulkhead_kernels.operands import PLAIN_DTYPES, WeightSpec
 
@@ -21,7 +22,7 @@ def normal(seed, *shape):
 
 def with_index(kernels, weights, encoding="float32"):
     matrix = kernels.matrix(WeightSpec(*weights.shape, encoding), zeros)
-    kernels.pack(matrix, weights)
+    kernels.pack(matrix, to_int16(weights) if encoding == "int16" else weights)
     argmax_index = kernels.argmax_index(matrix, zeros)
     argmax_index.fill()
     return matrix, argmax_index
@@ -47,7 +48,7 @@ def check(kernels, weights, x, encoding="float32"):
     assert torch.equal(largest(argmax_index, x[:1], len(weights)), expected[:1])
 
 
-@pytest.mark.parametrize("encoding", PLAIN_DTYPES)
+@pytest.mark.parametrize("encoding", [*PLAIN_DTYPES, "int16"])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (17, 7), (333, 50), (1000, 129)])
 def test_any_size_rows_and_count(kernels, encoding, outputs, inputs):
     matrix, argmax_index = with_index(kernels, normal(1, outputs, inputs), encoding)
@@ -64,9 +65,10 @@ def test_other_vector_widths(other_width):
 
 
 @pytest.mark.parametrize("gap", [1e-2, 1e-4, 1e-7, 0.0])
-def test_outputs_closer_than_the_index_can_tell(kernels, gap):
+@pytest.mark.parametrize("encoding", ["float32", "int16"])
+def test_outputs_closer_than_the_index_can_tell(kernels, gap, encoding):
     weights = normal(1, 4, 96).repeat(100, 1) + gap * normal(2, 400, 96)
-    check(kernels, weights, normal(3, 50, 96))
+    check(kernels, weights, normal(3, 50, 96), encoding)
 
 
 def test_rows_that_point_along_what_the_index_misses(kernels):
@@ -93,12 +95,13 @@ def test_long_rows_do_not_overflow(kernels):
     check(kernels, weights, weights[::5].clone())
 
 
-def test_one_huge_input_does_not_hide_the_others(kernels):
+@pytest.mark.parametrize("encoding", ["float32", "int16"])
+def test_one_huge_input_does_not_hide_the_others(kernels, encoding):
     """The argmax index holds these weights exactly, and rounding leaves nothing of the other inputs."""
     signs = normal(1, 200, 64).sign()
     x = signs[::10] * 12
     x[:, 0] = signs[::10, 0] * 1e6
-    check(kernels, torch.cat([signs, -signs]), x)
+    check(kernels, torch.cat([signs, -signs]), x, encoding)
 
 
 def test_outputs_that_differ_only_by_rounding(kernels):

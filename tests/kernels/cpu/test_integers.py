@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from bulkhead_kernels.checks.trial import Trial
+from bulkhead_kernels.interface.experts import Experts
 from bulkhead_kernels.operands import INT16_LENGTH, INT16_RUN, Quantized, WeightSpec
 
 
@@ -71,12 +72,35 @@ def test_what_is_not_finite_spoils_its_own_row_only(kernels):
     assert out.isnan().sum(1).tolist() == [0, 20, 20, 0]
 
 
-def test_forms_and_kernels_that_lack_int16_refuse_it(kernels):
+def test_groups_are_refused(kernels):
+    with pytest.raises(ValueError, match="no groups"):
+        kernels.matrix(WeightSpec(8, 256, "int16", group=128), Trial(kernels, torch.float32).allocate)
+
+
+def test_an_embedding_gives_the_rows_that_were_packed(kernels):
     trial = Trial(kernels, torch.float32)
-    for spec in (WeightSpec(8, 256, "int16", group=128), WeightSpec(8, 256, "int16", stack=2)):
-        with pytest.raises(ValueError, match="no groups"):
-            kernels.matrix(spec, trial.allocate)
-    with pytest.raises(ValueError, match="only `linear`"):
-        kernels.embed(
-            torch.zeros(1, 4), packed(trial, torch.ones(3, 4))[0], torch.zeros(1, dtype=torch.int32)
-        )
+    matrix, weights = packed(trial, trial.normal(83, 301) * 2000)
+    out = trial.blank(83, 301)
+    kernels.embed(out, matrix, torch.arange(83).int())
+    assert torch.equal(out, weights.float())
+
+
+@pytest.mark.parametrize("tokens", [1, 130])
+def test_experts_give_the_bits_of_their_own_dense_products(kernels, tokens):
+    trial, sizes = Trial(kernels, torch.float32), ((2 * 37, 150), (150, 37))
+    stacks = [kernels.matrix(WeightSpec(*size, "int16", stack=3), trial.allocate) for size in sizes]
+    dense = [[kernels.matrix(WeightSpec(*size, "int16"), trial.allocate) for size in sizes] for _ in range(3)]
+    for member, pair in enumerate(dense):
+        for stack, matrix, size in zip(stacks, pair, sizes, strict=True):
+            rows = Quantized((trial.normal(*size) * 2000).short(), trial.normal(size[0], 1) / 20000)
+            kernels.pack(stack, rows, member=member)
+            kernels.pack(matrix, rows)
+    x, out, biases = trial.rows(tokens, 150), trial.blank(tokens, 150), trial.normal(3, 150)
+    chosen = torch.tensor([[2, token % 2] for token in range(tokens)]).int()
+    kernels.experts(out, x, chosen, torch.ones(tokens, 2), Experts(*stacks, "silu", down_bias=biases))
+    gates, inner, results = torch.empty(tokens, 74), torch.empty(tokens, 37), torch.empty(3, tokens, 150)
+    for (up, down), bias, result in zip(dense, biases, results, strict=True):
+        kernels.linear(gates, x, up)
+        kernels.activate(inner, gates, "silu")
+        kernels.linear(result, inner, down, bias)
+    assert torch.equal(out, results[2] + results[chosen[:, 1].long(), torch.arange(tokens)])

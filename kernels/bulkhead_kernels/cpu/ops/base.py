@@ -5,11 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from bulkhead_kernels.cpu import integers, panels
 from bulkhead_kernels.cpu.native.launch import Argument
 from bulkhead_kernels.cpu.native.program import Launcher
 from bulkhead_kernels.cpu.native.target import CpuTarget
 from bulkhead_kernels.cpu.shapes import expect
 from bulkhead_kernels.operands import (
+    INT16_RUN,
     Norm,
 )
 
@@ -33,3 +35,11 @@ class CpuOps:
         if name not in self._buffers or len(self._buffers[name]) < size:
             self._buffers[name] = torch.empty(size, dtype=dtype, device="cpu")
         return self._buffers[name][:size].view(shape)
+
+    def _rounded_to_int16(self, x: Tensor, tokens: int, per_token: int = 1) -> tuple[Tensor, Tensor]:
+        """Rows for a matrix of int16, and their units."""
+        rows, inputs = x.shape
+        rounded = self._buffer("rounded", rows, panels.padded(inputs), dtype=torch.int16)
+        units = self._buffer("units", rows, -(-inputs // INT16_RUN))
+        self._launch(integers.round_runs, tokens, rounded, units, x, inputs, per_token)
+        return rounded, units

@@ -10,7 +10,6 @@ from bulkhead_kernels.cpu.shapes import expect
 from bulkhead_kernels.interface import ArgmaxIndex
 from bulkhead_kernels.interface.matrices import MatrixKernels
 from bulkhead_kernels.operands import (
-    INT16_RUN,
     PLAIN_DTYPES,
     Allocate,
     Matrix,
@@ -46,12 +45,9 @@ class CpuMatrixOps(CpuOps, MatrixKernels):
         given = panels.arguments(matrix)
         if spec.encoding != "int16":
             return self._launch(gemm.linear, tokens, out, x, bias, *given, encoding=spec.encoding)
-        rounded = self._buffer("rounded", tokens, panels.padded(spec.inputs), dtype=torch.int16)
-        units = self._buffer("units", tokens, -(-spec.inputs // INT16_RUN))
-        self._launch(integers.round_runs, tokens, rounded, units, x, spec.inputs)
-        self._launch(integers.linear, tokens, out, rounded, units, bias, *given)
+        self._launch(integers.linear, tokens, out, *self._rounded_to_int16(x, tokens), bias, *given)
 
     def argmax_index(self, matrix: Matrix, allocate: Allocate) -> ArgmaxIndex | None:
-        if matrix.spec.encoding not in PLAIN_DTYPES or not self._target.multiplies_pairs:
+        if matrix.spec.encoding not in (*PLAIN_DTYPES, "int16") or not self._target.multiplies_pairs:
             return None
         return CpuArgmaxIndex(self._launch, self._target.lanes, matrix, allocate)
