@@ -15,6 +15,8 @@ from bulkhead.settings import Settings
 
 LAST_SAMPLED = -1
 """In `Step.tokens`: the token that the previous step sampled, which the stub has yet to see."""
+DRAFT = -2
+"""In `Step.tokens`: room for a draft token, which the ranks fill in or leave out."""
 NOT_FINITE = -1
 """In `StepOutput.tokens`: the logits held NaN or infinity, or every token was masked."""
 TOKEN_VALUE = np.dtype([("token", "<i4"), ("value", "<f4")])
@@ -81,10 +83,12 @@ class NewSequence(Struct, array_like=True):
     sampling: Sampling
     adapter_slot: int = -1
     history: list[int] = []
-    """All its tokens so far, if it has penalties."""
+    """All its tokens so far, if it has penalties or may get draft tokens."""
     sibling: int | None = None
     """A row that holds another sample of its request. The lists of tokens are then left out of
     `sampling`, and the prompt out of `history`: the ranks have them there."""
+    drafter_position: int = 0
+    """Up to here its blocks already hold a draft model's keys and values."""
 
 
 class ScoreRange(Struct, array_like=True):
@@ -99,10 +103,23 @@ NewBlocks = tuple[int, int, list[int]]
 """An addition to a block table: `row * groups + group`, the first block's index, and each block's pages."""
 
 
+class Drafting(Struct, array_like=True, frozen=True):
+    """Limits on a step's drafting, from the costs that the stub has measured."""
+
+    catch_up_tokens: int = 0
+    """The most tokens in a draft model's first pass, each sequence's last token included. It is within a
+    step's token budget. A sequence that the pass does not bring to its end gets no drafts."""
+    min_chance: float = 0.0
+    """A further draft token is not worth its time if the draft so far is less likely than this to stand."""
+
+
 class Step(Struct, tag=True, omit_defaults=True):
     """One forward pass. The first four lists have an entry for each sequence.
 
     Row `max_num_seqs` is scratch: all its positions lie in block 0, and it samples greedily.
+
+    A sequence that starts with `LAST_SAMPLED` is given the position and the state that it has if all its
+    drafts in the previous step stand. The ranks know better, and go by what was accepted.
     """
 
     rows: list[int]
@@ -128,6 +145,8 @@ class Step(Struct, tag=True, omit_defaults=True):
     rope_shifts: list[int] = []
     """Under M-RoPE, for each sequence, the sum of `rope_shift` over its tiles that lie wholly before its
     tokens in this step. Decode steps need it too. Empty gives all 0."""
+    drafting: Drafting | None = None
+    """Set if a sequence has room for drafts. Such a sequence has just one other token in the step."""
 
 
 def scratch_step(row: int, counts: list[int]) -> Step:
@@ -229,6 +248,15 @@ class TokenLogprobs(Struct, array_like=True, gc=False):
     """The likeliest tokens, in order, as `TOKEN_VALUE`."""
 
 
+class Verified(Struct, array_like=True, gc=False):
+    """What became of one sequence's room for drafts. It has `1 + num_drafts` of `StepOutput.tokens`."""
+
+    num_drafts: int
+    num_accepted: int
+    drafter_position: int
+    """As in `NewSequence`."""
+
+
 class StepOutput(Struct, tag=True, omit_defaults=True):
     digest: int
     """Of the rank's collectives and tokens. Only `Settings.reporting_rank` fills in the fields below."""
@@ -238,6 +266,11 @@ class StepOutput(Struct, tag=True, omit_defaults=True):
     scores: list[list[TokenLogprobs]] = []
     pools: list[bytes] = []
     """Each of `POOLED`."""
+    verified: list[Verified] = []
+    """For each sequence that had room for drafts."""
+    draft_s: float = 0.0
+    model_s: float = 0.0
+    """With speculation, how long the drafting took, and how long the rest of the step."""
 
 
 class Done(Struct, tag=True):

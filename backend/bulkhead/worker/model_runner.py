@@ -210,11 +210,14 @@ class ModelRunner:
         )
         self.sampler.admit(NewSequence(row, Sampling(0, 0, temperature=0.0)))
 
-    def run(self, step: Step) -> Callable[[], StepOutput]:
+    def run(
+        self, step: Step, observe: Callable[[Step, Tensor, Tensor], None] | None = None
+    ) -> Callable[[], StepOutput]:
+        """`observe` gets the step, its tokens and all their final hidden states."""
         self._add_new_sequences(step)
         # Scratch steps ask for a token, which an encoder cannot give.
         sampled = ToSample([], [], []) if self.model.texts else ToSample.of(step)
-        wants_all = step.scores or step.pools or not self._samples
+        wants_all = step.scores or step.pools or observe or not self._samples
         shape, adapted = self._write(step, sampled)
         if step.image_spans:
             assert self.tiles, "the model takes no images"
@@ -231,6 +234,8 @@ class ModelRunner:
         scores = [self._scorer.score(hidden, score) for score in step.scores]
         pools = self._pooler.pool(hidden, step.pools)
         tokens, logprobs = self._sample(sampled, step.grammar_bitmasks, hidden)
+        if observe:
+            observe(step, self._inputs.tokens[: len(step.tokens)], hidden[: len(step.tokens)])
         collectives = self._communicator.digest
 
         def answer() -> StepOutput:
