@@ -176,7 +176,16 @@ def test_a_file_as_people_type_it_loads_as_the_clean_one(tmp_path, data):
         ('{"model": "a", "gpu_memory_utilization": "0,9"}', "gpu_memory_utilization must be"),
         ('{"model": "a", "block_size": 24}', "power of two"),
         ('{"model": "a", "enforce_eager": "maybe"}', "enforce_eager must be true or false"),
-        ('{"model": "a", "speculative_config": {"model": "draft"}}', "only .*ngram"),
+        ('{"model": "a", "speculative_config": {"method": "medusa"}}', "medusa.*what works: ngram, draft_m"),
+        ('{"model": "a", "speculative_config": {"model": "b/EAGLE3-8B"}}', "asks for .eagle3"),
+        ('{"model": "a", "speculative_config": {"method": "draft_model"}}', "config.model is missing"),
+        (
+            '{"model": "a", "speculative_config": {"method": "mtp"}, "pipeline_parallel_size": 2}',
+            "a pipeline",
+        ),
+        ('{"model": "a", "speculative_config": {"model": ["b"]}}', "speculative_config.model must be"),
+        ('{"model": "a", "speculative_config": {"parallel_drafting": true}}', "drafting is not supported"),
+        ('{"model": "a", "speculative_config": {"tensor_parallel_size": 1}}', "draft_tensor_parallel_size"),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -214,6 +223,31 @@ def test_speculation_fills_in_what_is_left_out():
     assert parse_settings({"model": "a", "speculative_config": config}).speculative_config == expected
     with pytest.raises(InvalidArgument, match="above prompt_lookup_max"):
         parse_settings({"model": "a", "speculative_config": {"prompt_lookup_max": 1, "prompt_lookup_min": 2}})
+
+
+@pytest.mark.parametrize(
+    ("given", "method", "model"),
+    [
+        ({"model": "[ngram]"}, "ngram", None),
+        ({"model": "a/small", "draft_tensor_parallel_size": 1}, "draft_model", "a/small"),
+        ({"model": "a/large"}, "mtp", None),
+        ({"model": "a/large", "method": "draft_model"}, "draft_model", "a/large"),
+        ({"method": "qwen3_next_mtp", "enforce_eager": True, "parallel_drafting": False}, "mtp", None),
+    ],
+)
+def test_the_method_of_speculation_is_inferred_as_in_vllm(given, method, model):
+    found = parse_settings({"model": "a/large", "speculative_config": given}).speculative_config
+    assert found == Speculation(method=method, model=model)
+    assert parse_settings({"model": "a/large", "speculative_config": found}).speculative_config == found
+
+
+def test_a_draft_model_has_settings_of_its_own_and_is_found_beside_the_file(tmp_path):
+    (tmp_path / "small").mkdir()
+    target = {"model": "a", "revision": "v2", "quantization": "fp8", "hf_overrides": {"rope_theta": 5}}
+    own = {"model": "small", "revision": "v1", "quantization": "INT8"}
+    draft = parse_settings({**target, "speculative_config": own}, tmp_path).draft
+    assert (draft.model, draft.revision, draft.quantization) == (str(tmp_path / "small"), "v1", "int8")
+    assert not draft.config_changes and not draft.draft
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,15 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bulkhead import values
-from bulkhead.errors import BulkheadError, InvalidArgument
+from bulkhead.errors import BulkheadError, InvalidArgument, Unsupported
 from bulkhead.files import path_text, read_object
 from bulkhead.settings.schema import ALIASES, DECLARED, READERS, Settings
+from bulkhead.settings.speculation import read_speculation
 from bulkhead.settings.vllm_keys import IGNORED, REFUSED, why_ignored
 
 log = logging.getLogger("bulkhead")
@@ -28,8 +30,9 @@ def read_settings(path: Path) -> Settings:
 def parse_settings(raw: Mapping[str, object], base: Path | None = None) -> Settings:
     """Check every key. Relative paths are taken from `base`, or else from the working directory."""
     given = _normalize_keys(raw)
+    readers = READERS | {"speculative_config": partial(read_speculation, target=given.get("model"))}
     found: dict[str, Any] = {
-        key: READERS[key](key, value)
+        key: readers[key](key, value)
         for key, value in given.items()
         if key in DECLARED and not values.is_null(value)
     }
@@ -44,6 +47,12 @@ def parse_settings(raw: Mapping[str, object], base: Path | None = None) -> Setti
         log.info("The setting %s has no effect: %s", key, reason)
     settings = Settings(**found)
     _check_shrinking(settings)
+    speculation = settings.speculative_config
+    if speculation and speculation.method != "ngram" and settings.pipeline_parallel_size > 1:
+        raise Unsupported(
+            f"speculation by {speculation.method} does not work in a pipeline; use ngram, or set "
+            "pipeline_parallel_size to 1"
+        )
     return settings
 
 

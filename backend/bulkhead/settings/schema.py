@@ -11,7 +11,7 @@ from bulkhead.limits import DEFAULT_MAX_IMAGES
 from bulkhead.settings import chat, generation, images, paths, readers
 from bulkhead.settings.overrides import read_overrides, read_rope_theta
 from bulkhead.settings.pooling import PoolerConfig, choice_or_auto, read_pooler_config
-from bulkhead.settings.speculation import Speculation, read_speculation
+from bulkhead.settings.speculation import Speculation, read_speculation, resolve_draft_model
 from bulkhead.settings.vllm_keys import read_kv_cache_dtype, read_model_impl
 from bulkhead.values import INT64_MAX, Reader, boolean, integer, number, one_of
 
@@ -29,7 +29,7 @@ class Setting:
     """Other spellings of a `Literal`'s values."""
     aliases: tuple[str, ...] = ()
     """vLLM's other names for the key."""
-    resolve: Callable[[str, str, Path | None], str] | None = None
+    resolve: Callable[[str, Any, Path | None], Any] | None = None
     """Makes a path absolute, given the key, its value and the folder of `model.json`."""
 
 
@@ -90,7 +90,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     dtype: Annotated[
         Literal["auto", "float32", "float16", "bfloat16"],
         Setting(
-            "auto, float32, float16 or bfloat16",
+            "float32, which is exact, float16, bfloat16, or auto, which on an x86 CPU with AVX2 multiplies "
+            "in 16-bit integers",
             synonyms={
                 "float": "float32",
                 "fp32": "float32",
@@ -103,7 +104,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     quantization: Annotated[
         str | None,
         Setting(
-            "int16 (on the CPU), int8 or fp8 to quantize at load; a quantized checkpoint needs no setting",
+            "int16 (on the CPU), int8, int4 or fp8 to quantize at load; a quantized checkpoint needs none",
             readers.lowercase_name,
         ),
     ] = None
@@ -212,7 +213,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     enable_prefix_caching: Annotated[bool, Setting("reuse the KV cache of prompts that start alike")] = True
     speculative_config: Annotated[
         Speculation | None,
-        Setting('speculation by prompt lookup, as JSON with "method": "ngram"', read_speculation),
+        Setting(
+            'speculative decoding, as JSON with a "method" of ngram, mtp, or draft_model and its "model"',
+            read_speculation,
+            resolve=resolve_draft_model,
+        ),
     ] = None
 
     # LoRA
@@ -332,6 +337,25 @@ class Settings(Struct, frozen=True, kw_only=True):
         """For `overrides.overridden`."""
         older = {"rope_scaling": self.rope_scaling, "rope_theta": self.rope_theta}
         return (self.hf_overrides or {}) | {key: value for key, value in older.items() if value}
+
+    @property
+    def draft(self) -> "Settings | None":
+        """Those of the draft model, if there is one. It is split over the same ranks."""
+        speculation = self.speculative_config
+        if not speculation or not speculation.model:
+            return None
+        return Settings(
+            model=speculation.model,
+            revision=speculation.revision,
+            quantization=speculation.quantization,
+            max_model_len=speculation.max_model_len,
+            download_dir=self.download_dir,
+            load_format="dummy" if self.load_format == "dummy" else "auto",
+            dtype=self.dtype,
+            kv_cache_dtype=self.kv_cache_dtype,
+            tensor_parallel_size=self.tensor_parallel_size,
+            language_model_only=True,
+        )
 
     @property
     def reporting_rank(self) -> int:
