@@ -52,8 +52,8 @@ def test_chunked_and_preempted(cramped, alone):
     assert cramped.stats().preemptions > before
 
 
-def test_in_int16_whatever_the_batch_and_the_chunks(start):
-    with start(quantization="int16", max_num_batched_tokens=40, enable_prefix_caching=False) as engine:
+def test_in_float32_whatever_the_batch_and_the_chunks(start):
+    with start(dtype="float32", max_num_batched_tokens=40, enable_prefix_caching=False) as engine:
         each = zip(PROMPTS, PARAMS, strict=True)
         apart = essence(engine.generate(prompt, params, progress=False)[0] for prompt, params in each)
         assert run_mixed(engine) == apart

@@ -222,3 +222,10 @@ def assert_matches(ranks, reference, lengths=(37, 5), count=8, tolerance=2e-4):
     asked = prompts(*lengths)
     for case in zip(asked, *ranks.greedy(asked, count), strict=True):
         assert_follows(reference, *case, tolerance)
+
+
+@torch.no_grad()
+def median_error(reference, sequence, logits):
+    """Relative, and of the median token, since rounding may change an expert or a selected position."""
+    expected = reference(input_ids=torch.tensor([sequence])).logits[0]
+    return ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median()

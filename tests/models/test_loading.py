@@ -14,7 +14,16 @@ from bulkhead.errors import InvalidArgument, NotFound
 from bulkhead.models.parallel import Shard
 from tests.checkpoints import FAMILIES, randomize, reference_model
 from tests.models.editing import edit_config, edit_weights, without
-from tests.models.ranks import Ranks, allocations, assert_matches, load, model_loader, prompts, weight_bytes
+from tests.models.ranks import (
+    Ranks,
+    allocations,
+    assert_matches,
+    cpu_kernels,
+    load,
+    model_loader,
+    prompts,
+    weight_bytes,
+)
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -237,6 +246,7 @@ def test_gemma3_with_a_vision_tower_serves_its_text(tmp_path, tied, text_says):
     ("stored", "setting", "held", "cached"),
     [
         (torch.bfloat16, "auto", "bfloat16", torch.float16),
+        (torch.bfloat16, "bfloat16", "bfloat16", torch.bfloat16),
         (torch.bfloat16, "float32", "bfloat16", torch.float32),
         (torch.float16, "bfloat16", "float16", torch.bfloat16),
         (torch.float32, "auto", "float32", torch.float16),
@@ -244,11 +254,13 @@ def test_gemma3_with_a_vision_tower_serves_its_text(tmp_path, tied, text_says):
         (torch.float64, "auto", "float32", torch.float16),
     ],
 )
-def test_the_cpu_keeps_the_checkpoints_precision_unless_asked_for_less(
+def test_the_cpu_takes_int16_by_default_and_else_at_most_the_checkpoints_precision(
     copy_of, stored, setting, held, cached
 ):
     folder = edit_weights(copy_of("llama"), lambda old: {name: each.to(stored) for name, each in old.items()})
     ranks = Ranks(folder, dtype=setting)
+    if setting == "auto" and cpu_kernels().int16_is_faster:
+        held = "int16"
     assert ranks.weights[0].blocks[0].attention.qkv.gemms[0].matrix.spec.encoding == held
     assert ranks.loaders[0].kv_dtype == cached
     if setting == "float32":
@@ -295,7 +307,7 @@ def test_ranks_together_read_each_split_weight_once(variant, name, monkeypatch):
 _MEASURE_PEAK = """
 import re, sys
 from pathlib import Path
-from tests.models.ranks import model_loader, load, weight_bytes
+from tests.models.ranks import cpu_kernels, model_loader, load, weight_bytes
 
 def status(key):
     return 1024 * int(re.search(key + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])

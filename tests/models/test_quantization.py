@@ -13,9 +13,7 @@ from bulkhead.models.loader.checkpoint import StoredCheckpoint
 from bulkhead.models.loader.quantization.declared import read_stored
 from bulkhead.models.loader.quantization.layouts import quantized_reader
 from bulkhead.models.loader.quantization.module_names import ModuleNames
-from bulkhead.models.loader.quantization.rounding import to_int16
 from bulkhead.models.loader.quantization.schemes import Scheme
-from bulkhead_kernels.operands import INT16_LENGTH, INT16_RUN
 from tests.checkpoints import reference_model, write_checkpoint
 from tests.models.editing import ABSENT, edit_config, edit_weights, without
 from tests.models.quantized import FORMATS
@@ -100,36 +98,6 @@ def test_int8_at_load_is_exact_for_weights_that_lie_on_its_steps(tmp_path, famil
     ranks = Ranks(folder, quantization="int8")
     assert ranks.weights[0].head.gemm.matrix.spec.encoding == "int8"
     assert_matches(ranks, reference_model(folder), count=3)
-
-
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
-def test_int16_at_load_moves_logits_less_than_float16_would(tmp_path, family, ranks):
-    folder, (prompt,) = write_checkpoint(tmp_path, family), prompts(40)
-    served = Ranks(folder, ranks, quantization="int16")
-    weights = served.weights[0]
-    encodings = [
-        gemm.matrix.spec.encoding for gemm in (weights.blocks[0].attention.qkv.gemms[0], weights.head.gemm)
-    ]
-    assert encodings == ["int16", "float32"]
-    reference, ids = reference_model(folder), torch.tensor([prompt])
-    with torch.no_grad():
-        exact, halved = reference(ids).logits[0], reference.half()(ids).logits[0]
-    assert (served.step([prompt])[0] - exact).norm() < 0.5 * (halved - exact).norm()
-
-
-def test_int16_keeps_most_bfloat16_weights_and_bounds_every_run():
-    generator = torch.Generator().manual_seed(0)
-    block = (
-        torch.randn(64, 300, generator=generator).bfloat16().float() * 2.0 ** torch.arange(-32, 32)[:, None]
-    )
-    block[0], block[1], block[2, 290], block[3, 0] = 0.0, 1.0, 50.0, torch.nan
-    rows = to_int16(block)
-    assert (rows.expand(0) == block)[4:].float().mean() > 0.9
-    assert (rows.expand(0) == block)[:2].all()
-    assert rows.expand(0)[2, 290] == 50
-    assert rows.expand(0)[3].isnan().all()
-    assert all(run.double().norm(dim=1).max() <= INT16_LENGTH for run in rows.values[4:].split(INT16_RUN, 1))
 
 
 def test_int8_at_load_takes_a_row_of_zeros(copy_of):

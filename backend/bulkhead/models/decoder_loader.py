@@ -24,7 +24,7 @@ from bulkhead.models.layers.pooled import OUTSIDE
 from bulkhead.models.layers.vision.tower import TowerWeights
 from bulkhead.models.loader.checkpoint import Checkpoint, RandomCheckpoint, StoredCheckpoint
 from bulkhead.models.loader.quantization import layouts
-from bulkhead.models.loader.quantization.schemes import INT16, Scheme
+from bulkhead.models.loader.quantization.schemes import INT16
 from bulkhead.models.loader.weight_loader import WeightLoader, keeps_stored_types
 from bulkhead.models.parallel import Shard
 from bulkhead.models.stages import check_stages, layers_of
@@ -191,21 +191,15 @@ class DecoderLoader:
             return None
         is_dummy = settings.load_format == "dummy"
         scheme = None if is_dummy else model.stored_scheme
-        rounding = self._encoder_scheme()
+        rounding = INT16 if model.load_scheme is INT16 else None
         weights = WeightLoader(self._checkpoint, str, self._kernels, allocate, settings, scheme, rounding)
         context = LoadContext(weights, shard)
         tower = model.tower.loaded(context, lambda prefix: is_dummy or self._checkpoint.has_prefix(prefix))
         return TowerWeights(tower, spec, context)
 
-    def _encoder_scheme(self) -> Scheme | None:
-        """Arithmetic takes all of an encoder's or a tower's time, and int16 errs less than float16."""
-        is_default = self._settings.dtype == "auto" and self._kernels.int16_is_faster
-        return INT16 if is_default or self.description.load_scheme is INT16 else None
-
     def _context(self, allocate: Allocate) -> LoadContext:
         model = self.description
-        rounding = model.load_scheme or (self._encoder_scheme() if model.is_encoder else None)
-        schemes = (model.stored_scheme, rounding)
+        schemes = (model.stored_scheme, model.load_scheme)
         weights = WeightLoader(
             self._checkpoint, self._stored_name, self._kernels, allocate, self._settings, *schemes
         )

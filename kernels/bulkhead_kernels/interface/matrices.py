@@ -42,7 +42,7 @@ class MatrixKernels(ABC):
     def pack(self, matrix: Matrix, rows: Tensor | Quantized, first: int = 0, member: int = 0) -> None:
         """Store host `rows` as the outputs from `first` on, in one member of the stack.
 
-        Plain rows may have any float type and any strides.
+        Plain rows may have any float type and any strides. A matrix of int16 takes them too, and rounds them.
         """
 
     @abstractmethod

@@ -26,7 +26,16 @@ from tests.engine.workloads import Listener
 from tests.kernels.cuda.processes import triton_processes
 from tests.models import interpreted
 from tests.models.families import MAIN, MODELS
-from tests.models.ranks import LORA, Ranks, assert_follows, assert_matches, definition, describe, prompts
+from tests.models.ranks import (
+    LORA,
+    Ranks,
+    assert_follows,
+    assert_matches,
+    definition,
+    describe,
+    median_error,
+    prompts,
+)
 from tests.pooling.checkpoints import ENCODERS
 from tests.sampled import on_one_rank_and_two, sample
 from tests.worker.self_check import made_up_rank
@@ -104,11 +113,16 @@ def test_no_key_is_left_unread(written, name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_cpu_bits_do_not_depend_on_chunks_or_on_the_batch(written, name):
-    ranks, asked = Ranks(written(name)[0]), prompts(37, 21)
+def test_the_default_stays_near_and_its_bits_do_not_depend_on_chunks_or_on_the_batch(written, name):
+    (folder, reference), asked = written(name), prompts(37, 21)
+    ranks = Ranks(folder, dtype="auto")
     _, (alone,) = ranks.greedy(asked[:1], 3, first_chunk=0)
-    _, (_, chunked) = ranks.greedy(asked[::-1], 3, first_chunk=18)
-    assert torch.equal(alone, chunked)
+    sequences, logits = ranks.greedy(asked[::-1], 3, first_chunk=18)
+    assert torch.equal(alone, logits[1])
+    # Another expert for one of the first tokens changes all of a sequence.
+    assert any(
+        median_error(reference, each[:-1], got) < 0.003 for each, got in zip(sequences, logits, strict=True)
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -133,12 +147,9 @@ def test_cuda_logits_and_greedy_tokens(written, pool, run):
 
 @pytest.mark.parametrize("name", SAMPLE)
 def test_16_bit_buffers_as_on_a_gpu_stay_near_on_two_ranks(written, name):
-    """By the median token, since rounding may change an expert or a selected position."""
     (folder, reference), asked = written(name), prompts(30)
     (logits,) = Ranks(folder, 2, ReferenceKernels(torch.float16), dtype="float16").step(asked)
-    with torch.no_grad():
-        expected = reference(input_ids=torch.tensor(asked)).logits[0]
-    assert ((logits - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.01
+    assert median_error(reference, asked[0], logits) < 0.01
 
 
 @pytest.mark.parametrize("name", SAMPLE)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple, Self, cast
 
@@ -17,7 +17,7 @@ from bulkhead.models.loader import kv_scales, stacks, tensor_files
 from bulkhead.models.loader.checkpoint import Checkpoint, release_noise
 from bulkhead.models.loader.quantization.layouts import quantized_reader
 from bulkhead.models.loader.quantization.rounding import RoundingReader
-from bulkhead.models.loader.quantization.schemes import Scheme
+from bulkhead.models.loader.quantization.schemes import INT16, Scheme
 from bulkhead.models.loader.readers import Columns, MatrixReader, PlainReader
 from bulkhead.models.loader.stacks import Member, MemberCheckpoint
 from bulkhead.models.protocol import Tick
@@ -107,6 +107,9 @@ class WeightLoader:
         stored_scheme: Scheme | None,
         load_scheme: Scheme | None,
     ) -> None:
+        # int16 errs less than float16 does, so it is the default wherever it is faster.
+        if not load_scheme and settings.dtype == "auto" and kernels.int16_is_faster:
+            load_scheme = INT16
         self.kernels = kernels
         self._checkpoint, self._stored_name, self._allocate = checkpoint, stored_name, allocate
         self._settings, self._stored_scheme, self._load_scheme = settings, stored_scheme, load_scheme
@@ -141,7 +144,9 @@ class WeightLoader:
         """Find a matrix in the checkpoint, and check its shape. `gemms` or `stack` then places it."""
         reader = self._as_stored(piece, role, transposed)
         if isinstance(reader, PlainReader) and (rounding := self._rounding(role)):
-            reader = RoundingReader(reader, rounding)
+            # The kernels round to int16 as they pack.
+            is_int16 = rounding.encoding == "int16"
+            reader = replace(reader, encoding="int16") if is_int16 else RoundingReader(reader, rounding)
         return StoredSlice(piece, reader)
 
     def open_convolution(self, module: str, shape: tuple[int, ...]) -> StoredSlice:
@@ -187,8 +192,6 @@ class WeightLoader:
         if role is WeightRole.PLAIN:
             return None
         scheme = self._load_scheme
-        if scheme and scheme.dense_only and role is not WeightRole.LINEAR:
-            return None
         # As in vLLM: an fp8 head costs much perplexity, and does not speed up prefill.
         if (
             scheme

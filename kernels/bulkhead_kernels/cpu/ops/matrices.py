@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from bulkhead_kernels.cpu import gemm, integers, panels
+from bulkhead_kernels.cpu import gemm, int16_weights, integers, panels
 from bulkhead_kernels.cpu.argmax_index import CpuArgmaxIndex
 from bulkhead_kernels.cpu.ops.base import CpuOps
 from bulkhead_kernels.cpu.shapes import expect
@@ -27,6 +27,8 @@ class CpuMatrixOps(CpuOps, MatrixKernels):
         return panels.lay_out(spec, self._target.lanes, allocate)
 
     def pack(self, matrix: Matrix, rows: Tensor | Quantized, first: int = 0, member: int = 0) -> None:
+        if matrix.spec.encoding == "int16" and isinstance(rows, Tensor):
+            rows = int16_weights.rounded(self._launch, rows)
         panels.pack(self._launch, matrix, rows, first, member)
 
     def embed(

@@ -7,19 +7,9 @@ from torch.nn import functional
 
 from bulkhead.models.loader.quantization.schemes import Scheme
 from bulkhead.models.loader.readers import Columns, MatrixReader, PlainReader
-from bulkhead_kernels.operands import E2M1, FLOAT4_SCALES, FP8_MAX, INT16_LENGTH, INT16_RUN, Quantized
+from bulkhead_kernels.operands import E2M1, FLOAT4_SCALES, FP8_MAX, Quantized
 
 _LARGEST = {"int8": 127.0, "int4": 7.0, "fp8": 448.0}
-
-
-def to_int16(block: torch.Tensor) -> Quantized:
-    """Scales are powers of two, so a bfloat16 weight of 128 steps or more stays exactly as it is."""
-    runs = functional.pad(block, (0, -block.shape[1] % INT16_RUN)).reshape(len(block), -1, INT16_RUN)
-    # Rounding can lengthen a run by half a step in each input.
-    room = INT16_LENGTH - INT16_RUN**0.5
-    longest = torch.linalg.vector_norm(runs, dim=-1).amax(1, keepdim=True).clamp_(min=1e-15)
-    scales = (longest / room).log2_().ceil_().exp2_()
-    return Quantized((block / scales).round_().to(torch.int16), scales)
 
 
 def _to_float4(groups: torch.Tensor, width: int, encoding: str) -> Quantized:
@@ -51,8 +41,6 @@ class RoundingReader(MatrixReader):
 
     def read(self, rows: range) -> Quantized:
         block = self._plain.read(rows).float()
-        if self.encoding == "int16":
-            return to_int16(block)
         width = block.shape[1]
         group = self._group or width
         groups = functional.pad(block, (0, -width % group)).reshape(len(block), -1, group)

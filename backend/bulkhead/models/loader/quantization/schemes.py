@@ -24,8 +24,6 @@ class Scheme:
     symmetric: bool = True
     reordered: bool = False
     """Activation order: a group's inputs are not adjacent."""
-    dense_only: bool = False
-    """It leaves the output layer and the experts as they are stored."""
     fp8_activations: bool = False
     """The inputs of its matrices are rounded to fp8 too, on a device that multiplies in fp8."""
 
@@ -72,7 +70,7 @@ def mixed(schemes: Sequence[Scheme]) -> Scheme:
     return replace(first, others=tuple(others))
 
 
-INT16 = Scheme("int16", "int16", dense_only=True)
+INT16 = Scheme("int16", "int16")
 _AT_LOAD = {
     "int16": INT16,
     "int8": Scheme("int8", "int8"),
