@@ -1,6 +1,7 @@
 """The response sender alone, with a connection that records what it is given."""
 
 import threading
+import time
 
 import pytest
 
@@ -76,6 +77,17 @@ def test_outputs_that_wait_are_merged_and_come_before_the_error(response_sender)
     release.set()
     assert response_sender.flush(60)
     assert connection.sent == [("a", 1), ("bcd", 3), "UNAVAILABLE"]
+
+
+def test_a_lone_stream_gets_a_third_of_the_sends():
+    response_sender = ResponseSender(sends_per_s=20, max_running=4)
+    connection, started = RecordingConnection(response_sender), time.monotonic()
+    for count in range(1, 5):
+        connection.post("a")
+        wait_until(lambda count=count: len(connection.sent) == count)
+    response_sender.close(0)
+    # The first goes at once, and the second in the first round.
+    assert time.monotonic() - started >= 2 * 3 / 20
 
 
 def test_first_output_passes_those_of_streams_under_way(response_sender):

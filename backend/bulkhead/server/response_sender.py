@@ -26,6 +26,8 @@ LARGE_BYTES = 128 << 10
 _SMALL_SIZE = 512
 """Pending outputs below so many bytes and tokens are left out of the memory budget."""
 _MAX_ROUND_S = 0.25
+_SENDS_TO_START_A_ROUND = 2
+"""A round wakes the stub, Triton and the client with cold caches, which costs as much as so many sends."""
 _MAX_URGENT_IN_A_ROW = 16
 
 
@@ -80,7 +82,8 @@ class ResponseSender:
                 if not stream.batched:
                     stream.batched = True
                     self._next_round.append(stream)
-                    if len(self._next_round) == 1:
+                    # Until the round is due, the thread has a timer for it.
+                    if len(self._next_round) == 1 and time.monotonic() >= self._next_round_at:
                         self._work.notify()
             elif item.finished or _has_content(item, stream.connection.waits_for_text):
                 stream.started = True
@@ -149,13 +152,14 @@ class ResponseSender:
                 now = time.monotonic()
                 if self._next_round and not self._round and now >= self._next_round_at:
                     self._round, self._next_round = self._next_round, self._round
-                    self._next_round_at = now + min(len(self._round) / self._sends_per_s, _MAX_ROUND_S)
+                    cost = len(self._round) + _SENDS_TO_START_A_ROUND
+                    self._next_round_at = now + min(cost / self._sends_per_s, _MAX_ROUND_S)
                 if self._open and now >= self._next_sweep_at and not self._poller.due:
                     self._poller.start_sweep(self._open)
                     self._next_sweep_at = now + SWEEP_S
                 if self._urgent or self._round or self._poller.due:
                     return True
-                deadlines = [self._next_round_at] if self._next_round else []
+                deadlines = [self._next_round_at] if self._next_round or now < self._next_round_at else []
                 if self._open:
                     deadlines.append(self._next_sweep_at)
                 else:
