@@ -39,7 +39,7 @@ def measure(engine: Engine, requests: list[BenchRequest], streams: int) -> LoadR
     started = time.perf_counter()
     for request in requests:
         await_stream()
-        params = SamplingParams(max_tokens=request.answer_tokens, temperature=0, ignore_eos=True)
+        params = SamplingParams(**request.sampling())
         engine.submit(request.prompt, params, partial(listen, time.perf_counter(), Reply()))
     for _ in range(streams):
         await_stream()

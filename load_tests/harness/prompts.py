@@ -1,6 +1,8 @@
 """The requests of a load."""
 
 import random
+from bisect import bisect_left
+from collections.abc import Callable
 from contextlib import closing
 from functools import cache
 from pathlib import Path
@@ -12,6 +14,7 @@ from bulkhead.engine.inputs.tokenizer import Tokenizer
 from bulkhead.prompts import Chat
 from bulkhead.settings import parse_settings
 
+from .questions import QUESTIONS, SYSTEM_PROMPT
 from .rows import Workload
 
 # Longer than the answer, so that all of the answer is the rewrite.
@@ -28,20 +31,38 @@ _LETTER = (
 _REQUEST = "Rewrite this text word for word, correcting only its spelling."
 
 
-def requests_for(load: Workload, model: str, seed: str) -> list[BenchRequest]:
+def requests_for(load: Workload, model: str, seed: str, round_number: int = 0) -> list[BenchRequest]:
+    """Chats go through the questions in order, from round to round."""
     rng = random.Random(seed)
     folder, tokenizer = _tokenizer(model)
-    if load.kind != "rewrite":
+    if load.kind in ("random", "start"):
         return random_requests(rng, load.requests, load.prompt_tokens, load.answer_tokens, tokenizer.size)
     requests, settings = [], parse_settings({"model": model})
     with closing(InputPreprocessor(settings, folder, tokenizer, tokenizer.size, 4096)) as preprocessor:
-        for _ in range(load.requests):
+
+        def render(system: str, user: str) -> list[int]:
+            chat = Chat([{"role": "system", "content": system}, {"role": "user", "content": user}])
+            return preprocessor.prepare_prompt(preprocessor.pack(chat)[0], SamplingParams(), []).prompt_ids
+
+        for number in range(round_number * load.requests, (round_number + 1) * load.requests):
             # The number keeps the prompt out of the prefix cache.
-            system = {"role": "system", "content": f"Task {rng.randrange(10**6)}. You are a proofreader."}
-            chat = Chat([system, {"role": "user", "content": f"{_REQUEST}\n\n{_LETTER}"}])
-            inputs = preprocessor.prepare_prompt(preprocessor.pack(chat)[0], SamplingParams(), [])
-            requests.append(BenchRequest(inputs.prompt_ids, load.answer_tokens))
+            task = f"Task {rng.randrange(10**6)}."
+            if load.kind == "rewrite":
+                prompt = render(f"{task} You are a proofreader.", f"{_REQUEST}\n\n{_LETTER}")
+            else:
+                prompt = _fill(render, task, QUESTIONS[number % len(QUESTIONS)], load.prompt_tokens)
+            requests.append(BenchRequest(prompt, load.answer_tokens, load.temperature, load.top_p))
     return requests
+
+
+def _fill(render: Callable[[str, str], list[int]], task: str, question: str, tokens: int) -> list[int]:
+    """The chat, with as many words of the system prompt as it takes to reach so many tokens."""
+    words = SYSTEM_PROMPT.split()
+
+    def with_words(count: int) -> list[int]:
+        return render(" ".join([task, *words[:count]]), question)
+
+    return with_words(bisect_left(range(len(words)), tokens, key=lambda count: len(with_words(count))))
 
 
 @cache

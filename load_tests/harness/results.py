@@ -25,6 +25,8 @@ class Result(Struct, frozen=True):
     goal: Goal
     measured: list[float]
     against: list[float]
+    peer: str = ""
+    """Whose figures `against` holds, if they are another project's."""
 
     @property
     def values(self) -> list[float]:
@@ -52,7 +54,7 @@ class Result(Struct, frozen=True):
             cells = [
                 _spread(self.values, 2, "x"),
                 _spread(self.measured, 1, unit),
-                _spread(self.against, 1, unit),
+                _spread(self.against, 1, unit) + (f", {self.peer}" if self.peer else ""),
             ]
             unit = "x"
         else:

@@ -18,8 +18,8 @@ import psutil
 from bulkhead.bench.grpc_target import GrpcTarget
 from bulkhead.bench.http_targets import LlamaTarget, OpenAiTarget
 from bulkhead.bench.load_generator import LoadGenerator
-from bulkhead.bench.result import LoadResult
-from bulkhead.bench.target import BenchRequest, Target
+from bulkhead.bench.result import LoadResult, summarize
+from bulkhead.bench.target import BenchRequest, Reply, Target
 from bulkhead.client import Metrics, fetch_metrics
 from bulkhead.errors import Unavailable
 from bulkhead.launch import write_model
@@ -35,6 +35,8 @@ class System:
     """One side of a comparison. This base class is a server that is already running."""
 
     tree: ProcessTree | None = None
+    version = ""
+    """A peer's name and version, once it has started."""
 
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -148,9 +150,29 @@ class LlamaServer(System):
         self.tree = ProcessTree([*self._command, "--port", str(port)])
         self.tree.wait_until(lambda: _is_up(port, "/health"))
         self.target = LlamaTarget(f"http://{_HOST}:{port}")
+        self.version = (
+            f"llama-server {json.loads(_get(port, '/props') or '{}').get('build_info', '')}".strip()
+        )
 
 
-class BareEngine(System):
+class PipedSystem(System):
+    """A process with no server, which answers each line of JSON with one."""
+
+    def ask(self, question: object) -> bytes:
+        assert self.tree and self.tree.process.stdin
+        self.tree.process.stdin.write(msgspec.json.encode(question) + b"\n")
+        self.tree.process.stdin.flush()
+        return self.read()
+
+    def read(self) -> bytes:
+        assert self.tree and self.tree.process.stdout
+        stdout = self.tree.process.stdout
+        # The pipe also turns readable when the process ends, and then holds nothing.
+        self.tree.wait_until(lambda: select.select([stdout], [], [], 5)[0] and stdout.peek())  # type: ignore[attr-defined]
+        return bytes(stdout.readline())
+
+
+class BareEngine(PipedSystem):
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
 
@@ -160,14 +182,27 @@ class BareEngine(System):
         self.measure([BenchRequest([1, 2], 2)], 1)
 
     def measure(self, requests: Sequence[BenchRequest], streams: int) -> LoadResult:
-        assert self.tree
-        stdin, stdout = self.tree.process.stdin, self.tree.process.stdout
-        assert stdin and stdout
-        stdin.write(msgspec.json.encode((requests, streams)) + b"\n")
-        stdin.flush()
-        # The pipe also turns readable when the engine's process ends, and then holds nothing.
-        self.tree.wait_until(lambda: select.select([stdout], [], [], 5)[0] and stdout.peek())  # type: ignore[attr-defined]
-        return msgspec.json.decode(stdout.readline(), type=LoadResult)
+        return msgspec.json.decode(self.ask((requests, streams)), type=LoadResult)
+
+
+class OpenVino(PipedSystem):
+    """It does not stream, so it has no latencies."""
+
+    def __init__(self, python: str, folder: str, options: Mapping[str, Any]) -> None:
+        self._command = [python, str(_HERE / "openvino_driver.py"), folder, json.dumps(dict(options))]
+
+    def start(self) -> None:
+        self.tree = ProcessTree(self._command, piped=True)
+        self.version = f"OpenVINO GenAI {json.loads(self.read()).partition('-')[0]}"
+        self.measure([BenchRequest([1, 2], 2)], 1)
+
+    def measure(self, requests: Sequence[BenchRequest], streams: int) -> LoadResult:
+        seconds, lengths = json.loads(self.ask((requests, streams)))
+        if lengths != (wanted := [request.answer_tokens for request in requests]):
+            raise Unavailable(f"OpenVINO GenAI answered with {lengths} tokens, not {wanted}")
+        answered = [(0.0, Reply([seconds], answer_tokens=length)) for length in lengths]
+        point = summarize(f"{streams} streams", answered, [], seconds, 0.0)
+        return msgspec.structs.replace(point, first_token_ms=None, answer_ms=None)
 
 
 def paced(worker: str) -> dict[str, Any]:
@@ -180,9 +215,14 @@ def paced(worker: str) -> dict[str, Any]:
 
 
 def _is_up(port: int, path: str) -> bool:
+    return _get(port, path) is not None
+
+
+def _get(port: int, path: str) -> bytes | None:
     with closing(http.client.HTTPConnection(_HOST, port, timeout=2)) as connection:
         try:
             connection.request("GET", path)
-            return connection.getresponse().status == 200
+            response = connection.getresponse()
+            return response.read() if response.status == 200 else None
         except (OSError, http.client.HTTPException):
-            return False
+            return None

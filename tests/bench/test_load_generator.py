@@ -54,6 +54,15 @@ def test_llama_servers_running_count_is_read_across_split_lines():
     assert reply == Reply([2.0, 3.0], first_tokens=2, prompt_tokens=3, answer_tokens=9)
 
 
+def test_llama_server_is_asked_for_the_same_sampling_rules_in_the_same_order():
+    sampled = BenchRequest([5], 9, temperature=0.7, top_p=0.9)
+    llama, openai = (
+        json.loads(kind("http://unused").encode(sampled)) for kind in (LlamaTarget, OpenAiTarget)
+    )
+    assert [(body["temperature"], body["top_p"]) for body in (llama, openai)] == [(0.7, 0.9)] * 2
+    assert llama["samplers"] == ["temperature", "top_p"] and "top_k" not in llama
+
+
 def test_an_openai_event_without_text_is_no_first_token_but_may_be_the_last():
     empty, text = events({"choices": [{"text": ""}]}), events({"choices": [{"text": "a"}]})
     usage = events({"usage": {"prompt_tokens": 3, "completion_tokens": 9}})

@@ -14,18 +14,18 @@ def run(script, *arguments):
 def test_a_row_is_measured_and_kept_in_the_file(tiny_llama, tmp_path):
     file = tmp_path / "speed.json"
     flags = ["--model", tiny_llama, "--settings", '{"standby": false}', "--json", file]
-    ran = run("compare.py", "triton", "memory", "--rounds=1", *flags)
-    assert "bare `Engine`" in ran.stdout, ran.stderr
+    ran = run("compare.py", "triton", "memory", "--rounds=1", "--tokens=8", *flags)
+    assert "bare `Engine`" in ran.stdout and " cores of " in ran.stdout, ran.stderr
     outcomes = json.loads(file.read_text())
     runs = outcomes["triton"]["runs"]
-    assert [runs[system][0]["point"]["tokens"] for system in ("ours", "engine")] == [32 * 128] * 2
+    assert [runs[system][0]["point"]["tokens"] for system in ("ours", "engine")] == [32 * 8] * 2
     assert outcomes["memory"]["result"]["measured"][0] > runs["ours"][0]["figures"]["stub_mb"] > 0
     assert run("compare.py", "--rounds=0", *flags).stdout == ran.stdout
 
 
 def test_a_row_without_its_peer_is_refused():
-    ran = run("compare.py", "int8-*")
-    assert ran.returncode == 2 and "int8-1, int8-8, int8-32: no peer" in ran.stderr
+    ran = run("compare.py", "int8-*", "openvino-1", "sampled-8", "--openvino-python=python")
+    assert ran.returncode == 2 and "error: sampled-8, int8-1, int8-8, int8-32: no peer" in ran.stderr
 
 
 def test_the_host_time_of_cuda_steps_is_measured_and_a_graph_launches_no_layer():

@@ -32,8 +32,7 @@ class GrpcTarget:
             yield
 
     def encode(self, request: BenchRequest) -> bytes:
-        sampling = {"max_tokens": request.answer_tokens, "temperature": 0, "ignore_eos": True}
-        return bytes(Request(request.prompt, sampling).message(self._model).SerializeToString())
+        return bytes(Request(request.prompt, request.sampling()).message(self._model).SerializeToString())
 
     async def send(self, encoded: bytes, responses: RawResponses) -> None:
         address, infer = next(self._turns)

@@ -65,8 +65,7 @@ class OpenAiTarget(_HttpTarget):
         self._model = model
 
     def encode(self, request: BenchRequest) -> bytes:
-        body = {"model": self._model, "prompt": request.prompt, "max_tokens": request.answer_tokens}
-        body |= {"temperature": 0, "ignore_eos": True, "stream": True}
+        body = {"model": self._model, "prompt": request.prompt, **request.sampling(), "stream": True}
         return json.dumps(body | {"stream_options": {"include_usage": True}}).encode()
 
     def _count(self, events: Events) -> Reply:
@@ -97,9 +96,16 @@ class LlamaTarget(_HttpTarget):
             "n_predict": request.answer_tokens,
             "ignore_eos": True,
             "stream": True,
+            "cache_prompt": False,
+            "temperature": request.temperature,
         }
-        # With top_k 1 its other samplers have one candidate to look at.
-        return json.dumps(body | {"temperature": 0, "top_k": 1, "cache_prompt": False}).encode()
+        if request.temperature:
+            # By default it also applies top_k and min_p, and the temperature only after top_p.
+            body |= {"top_p": request.top_p, "samplers": ["temperature", "top_p"]}
+        else:
+            # Its other samplers then have one candidate to look at.
+            body |= {"top_k": 1}
+        return json.dumps(body).encode()
 
     def _count(self, events: Events) -> Reply:
         reply = Reply()

@@ -15,10 +15,17 @@ RawResponses = list[tuple[float, Any]]
 
 @dataclass(frozen=True, slots=True)
 class BenchRequest:
-    """A greedy, streamed request that ignores the end-of-sequence token. Ids make its length exact."""
+    """A streamed request that ignores the end-of-sequence token. Ids make its length exact."""
 
     prompt: list[int]
     answer_tokens: int
+    temperature: float = 0
+    top_p: float = 1
+
+    def sampling(self) -> dict[str, Any]:
+        """Under the OpenAI-style API's names, which are also the engine's."""
+        cut = {"top_p": self.top_p} if self.temperature else {}
+        return {"max_tokens": self.answer_tokens, "temperature": self.temperature, "ignore_eos": True, **cut}
 
 
 @dataclass(slots=True)
