@@ -55,6 +55,11 @@ class WeightSpec:
     group: int = 0
     """Consecutive inputs that share a scale: a multiple of 8, or 0 for all. The last group may be short."""
     stack: int = 1
+    rounds_inputs: bool = False
+    """A product with int8 or int4 may round its activations to 8 bits, on a device where that is faster."""
+    short_scales: bool = False
+    """Its int4 scales are float16 numbers whose three lowest bits are 0, and its zeros are under 16. So a
+    kernel set may keep a group's two in 16 bits."""
 
     def __post_init__(self) -> None:
         if self.encoding in FLOAT4_BLOCKS and self.group not in (8, 16, FLOAT4_BLOCKS[self.encoding]):
@@ -107,6 +112,8 @@ class Matrix:
     data: Tensor
     scales: Tensor | None = None
     zeros: Tensor | None = None
+    bound: Tensor | None = None
+    """What keeps a product in integers from overflowing."""
 
 
 @dataclass(frozen=True)

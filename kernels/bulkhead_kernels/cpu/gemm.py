@@ -198,7 +198,13 @@ def embed(
     encoding: Encoding,
     add: bool,
 ) -> None:
-    table, lanes = Panels.of(encoding, given), target().lanes
+    look_up(launch, out, ids, first, scale, Panels.of(encoding, given), add)
+
+
+def look_up(
+    launch: Launch, out: Pointer, ids: Pointer, first: Value, scale: Value, table: Panels, add: bool
+) -> None:
+    lanes = target().lanes
     for token in launch.rows(table.inputs * 8):
         output, row = ids[token] - first, out.row(token)
         held = (output >= 0) & (output < table.outputs)

@@ -73,18 +73,28 @@ def lay_out(spec: WeightSpec, lanes: int, allocate: Allocate) -> Matrix:
     return Matrix(spec, data, scales, allocate(shape, torch.uint8) if spec.encoding == "int4" else None)
 
 
-def pack(launcher: Launcher, matrix: Matrix, rows: Tensor | Quantized, first: int, member: int) -> None:
-    spec = matrix.spec
+def check_rows(spec: WeightSpec, rows: Tensor | Quantized, first: int) -> None:
     values = rows.values if isinstance(rows, Quantized) else rows
     if isinstance(rows, Quantized) == (spec.encoding in PLAIN_DTYPES):
         raise ValueError(f"a matrix of {spec.encoding} cannot be packed from a {type(rows).__name__}")
     if values.shape[1:] != (spec.inputs,) or not 0 <= first <= spec.outputs - len(values):
         raise ValueError(f"rows of shape {tuple(values.shape)} from {first} on do not fit {spec}")
+    if isinstance(rows, Quantized) and values.dtype != _VALUE_DTYPES[spec.encoding]:
+        raise ValueError(f"a matrix of {spec.encoding} cannot be packed from {values.dtype}")
+
+
+def place_rows(launcher: Launcher, panels: Tensor, rows: Tensor, first: int, order: _Order = "plain") -> None:
+    """Make `rows` the columns of one member's panels, from output `first` on."""
+    bits, sizes = _SAME_SIZE[rows.element_size()], (rows.shape[1], rows.stride(1), first)
+    launcher(_place, len(rows), panels.view(bits), rows.cpu().view(bits), *sizes, order=order)
+
+
+def pack(launcher: Launcher, matrix: Matrix, rows: Tensor | Quantized, first: int, member: int) -> None:
+    spec = matrix.spec
+    check_rows(spec, rows, first)
 
     def place(panels: Tensor, source: Tensor, start: int, order: _Order = "plain") -> None:
-        bits = _SAME_SIZE[source.element_size()]
-        sizes = (source.shape[1], source.stride(1), start)
-        launcher(_place, len(source), panels[member].view(bits), source.cpu().view(bits), *sizes, order=order)
+        place_rows(launcher, panels[member], source, start, order)
 
     if not isinstance(rows, Quantized):
         # In pieces, so that a change of type never copies a whole tensor.
@@ -92,8 +102,7 @@ def pack(launcher: Launcher, matrix: Matrix, rows: Tensor | Quantized, first: in
             piece = rows[start : start + _ROWS_AT_ONCE].detach().to("cpu", PLAIN_DTYPES[spec.encoding])
             place(matrix.data, piece, first + start, "paired" if spec.encoding == "bfloat16" else "plain")
         return
-    if values.dtype != _VALUE_DTYPES[spec.encoding]:
-        raise ValueError(f"a matrix of {spec.encoding} cannot be packed from {values.dtype}")
+    values = rows.values
     assert matrix.scales is not None
     shape, factor = (len(values), spec.groups), _FP8_SHORTFALL if spec.encoding == "fp8" else 1.0
     if spec.encoding == "int16":

@@ -88,10 +88,10 @@ class Pointer:
     def __setitem__(self, index: Operand, item: Operand) -> None:
         builder().store(self._narrow(value(item)).ir, (self + index).ir)
 
-    def load(self, at: Span | Operand = 0) -> Value:
+    def load(self, at: Span | Operand = 0, lanes: int = 0) -> Value:
         """Lanes outside a span's mask are zero."""
         span = at if isinstance(at, Span) else Span(value(at))
-        source, kind = (self + span.start).ir, shaped(_STORED[self.dtype], target().lanes)
+        source, kind = (self + span.start).ir, shaped(_STORED[self.dtype], lanes or target().lanes)
         if span.mask is None:
             return self._widen(Value(builder().load(source, typ=kind, align=1)), I32)
         zeros = Value(ir.Constant(kind, None))

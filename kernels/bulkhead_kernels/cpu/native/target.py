@@ -14,19 +14,24 @@ class CpuTarget:
     lanes: int
     """float32 values in a vector: 4, 8 or 16."""
     registers: int
+    vnni: bool = False
+    """Products of bytes are summed in 32 bits, by one instruction."""
 
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
     @property
     def converts_float16(self) -> bool:
-        return not self.is_x86 or "+f16c" in self.features.split(",")
+        return not self.is_x86 or self.has("f16c")
 
     @property
     def multiplies_pairs(self) -> bool:
-        """Whether 16-bit integers multiply faster than floats do."""
-        return "+avx2" in self.features.split(",")
+        """Whether integers of 16 and of 8 bits multiply faster than floats do."""
+        return self.has("avx2")
 
     def fits(self, lanes: int) -> bool:
         """Whether the processor has a register of so many 32-bit lanes."""
@@ -44,8 +49,9 @@ def describe(triple: str, cpu: str, features: str) -> CpuTarget:
     if not triple.startswith("x86_64"):
         raise RuntimeError(f"the CPU kernels run on x86-64 and AArch64, and this machine is {triple}")
     if "+avx512f" in present:
-        return CpuTarget(triple, cpu, features, lanes=16, registers=32)
-    return CpuTarget(triple, cpu, features, lanes=8 if "+avx2" in present else 4, registers=16)
+        return CpuTarget(triple, cpu, features, lanes=16, registers=32, vnni="+avx512vnni" in present)
+    lanes = 8 if "+avx2" in present else 4
+    return CpuTarget(triple, cpu, features, lanes, registers=16, vnni="+avxvnni" in present)
 
 
 @cache

@@ -147,6 +147,11 @@ class Value:
     def bits_as(self, element: Any) -> Value:
         return Value(builder().bitcast(self.ir, shaped(element, self.lanes)))
 
+    def recut(self, element: Any) -> Value:
+        """The same bits of a vector of integers, in more or fewer lanes."""
+        lanes = self.lanes * self.element.width // element.width
+        return Value(builder().bitcast(self.ir, shaped(element, lanes)))
+
     def settled(self) -> Value:
         """The same vector, computed by now. LLVM would regroup a sum of integers and run out of registers."""
         identity, register = ir.FunctionType(self.type, [self.type]), "=v,0" if target().is_x86 else "=w,0"
@@ -158,13 +163,16 @@ class Value:
         mask = ir.Constant(shaped(I32, len(picks)), picks)
         return Value(builder().shuffle_vector(self.ir, ir.Constant(self.type, ir.Undefined), mask))
 
-    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
-        """Combine the lanes, as a fixed tree of halves."""
+    def fold_to(self, lanes: int, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine the lanes that lie a multiple of `lanes` apart, as a fixed tree of halves."""
         rest = self
-        while rest.lanes > 1:
+        while rest.lanes > lanes:
             picks = list(range(rest.lanes))
             rest = combine(rest.shuffle(picks[: rest.lanes // 2]), rest.shuffle(picks[rest.lanes // 2 :]))
-        return rest[0]
+        return rest
+
+    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
+        return self.fold_to(1, combine)[0]
 
     def sum(self) -> Value:
         return self.fold(lambda a, b: a + b)
@@ -209,8 +217,9 @@ def vector(operand: Operand, lanes: int = 0) -> Value:
     return Value(builder().insert_element(single, scalar.ir, I32(0))).shuffle([0] * (lanes or target().lanes))
 
 
-def lane_numbers() -> Value:
-    return Value(ir.Constant(shaped(I32, target().lanes), list(range(target().lanes))))
+def lane_numbers(lanes: int = 0) -> Value:
+    numbers = list(range(lanes or target().lanes))
+    return Value(ir.Constant(shaped(I32, len(numbers)), numbers))
 
 
 def _alike(*operands: Operand) -> list[Value]:
@@ -246,8 +255,7 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
 def pair_products(a: Value, b: Value) -> Value:
     """Take each 32-bit lane as two signed halves, and add their two products: x86 does so in one step."""
     count = 2 * a.lanes
-    wide_a, wide_b = (Value(builder().bitcast(each.ir, shaped(I16, count))).to(I32) for each in (a, b))
-    products = wide_a * wide_b
+    products = a.recut(I16).to(I32) * b.recut(I16).to(I32)
     return products.shuffle(list(range(0, count, 2))) + products.shuffle(list(range(1, count, 2)))
 
 

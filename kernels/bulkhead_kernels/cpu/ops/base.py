@@ -5,13 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from bulkhead_kernels.cpu import integers, panels
+from bulkhead_kernels.cpu import byte_gemm, byte_rows, integers, panels, quads
 from bulkhead_kernels.cpu.native.launch import Argument
 from bulkhead_kernels.cpu.native.program import Launcher
 from bulkhead_kernels.cpu.native.target import CpuTarget
 from bulkhead_kernels.cpu.shapes import expect
 from bulkhead_kernels.operands import (
     INT16_RUN,
+    Matrix,
     Norm,
 )
 
@@ -43,3 +44,24 @@ class CpuOps:
         units = self._buffer("units", rows, -(-inputs // INT16_RUN))
         self._launch(integers.round_runs, tokens, rounded, units, x, inputs, per_token)
         return rounded, units
+
+    def _multiply_bytes(
+        self,
+        out: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        bias: Tensor | None,
+        tokens: int,
+        per_token: int = 1,
+        bands: Tensor | None = None,
+    ) -> None:
+        """Round `x` to 8 bits and multiply it, by the experts of its `bands` if there are any."""
+        spec, run = matrix.spec, quads.run_of(matrix.spec)
+        width = -(-spec.inputs // run) * byte_rows.record_bytes(run)
+        records = self._buffer("records", len(x), width, dtype=torch.int8)
+        rounding = (records, x, matrix.bound, spec.inputs, per_token)
+        self._launch(byte_rows.round_rows, tokens, *rounding, encoding=spec.encoding, run=run)
+        operands = (out, records, bands, bias, *panels.arguments(matrix))
+        self._launch(
+            byte_gemm.multiply, tokens, *operands, encoding=spec.encoding, run=run, grouped=spec.groups > 1
+        )

@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.cpu import experts as grouped
-from bulkhead_kernels.cpu import gemm, integers, panels, rowwise
+from bulkhead_kernels.cpu import gemm, integers, panels, quads, rowwise
 from bulkhead_kernels.cpu.ops.base import CpuOps
 from bulkhead_kernels.cpu.routing import route
 from bulkhead_kernels.cpu.shapes import expect
 from bulkhead_kernels.interface.experts import Clamp, ExpertKernels, Experts, Routing
+from bulkhead_kernels.interface.matrices import MatrixKernels
 from bulkhead_kernels.operands import Matrix
 
 
@@ -21,13 +22,9 @@ def _expect_choices(tokens: int, chosen: Tensor, weights: Tensor) -> int:
     return top_k
 
 
-class CpuExpertOps(CpuOps, ExpertKernels):
+class CpuExpertOps(CpuOps, MatrixKernels, ExpertKernels):
     def router_logits(self, out: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> None:
-        spec, tokens = matrix.spec, len(x)
-        expect((tokens, spec.outputs), out)
-        expect((tokens, spec.inputs), x)
-        expect((spec.outputs,), bias)
-        self._launch(gemm.linear, tokens, out, x, bias, *panels.arguments(matrix), encoding=spec.encoding)
+        self.linear(out, x, matrix, bias)
 
     def route(self, chosen: Tensor, weights: Tensor, logits: Tensor, routing: Routing) -> None:
         tokens, count = logits.shape
@@ -74,6 +71,8 @@ class CpuExpertOps(CpuOps, ExpertKernels):
         before, after = (weights, None) if experts.weighs_inputs else (None, weights)
 
         def multiply(out: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None) -> None:
+            if quads.serves(matrix.spec, self._target):
+                return self._multiply_bytes(out, x, matrix, bias, tokens, top_k, bands)
             given = panels.arguments(matrix)
             if matrix.spec.encoding == "int16":
                 rounded = self._rounded_to_int16(x, tokens, top_k)

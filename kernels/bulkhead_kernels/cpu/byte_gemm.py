@@ -1,0 +1,140 @@
+"""Products of int8 and int4 matrices in 8-bit integers: `quads.py` times `byte_rows.py`.
+
+A run's sum is exact, and the runs are scaled and added in order. So an output depends on neither the other
+rows nor the threads.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bulkhead_kernels.cpu import gemm
+from bulkhead_kernels.cpu.byte_rows import offset_of, record_bytes, unit_of
+from bulkhead_kernels.cpu.gemm import STREAMS, TILE_ROWS, band_and_strip, finish, streams_of, tiles_of
+from bulkhead_kernels.cpu.integers import fetcher
+from bulkhead_kernels.cpu.native.byte_products import add_products, widened
+from bulkhead_kernels.cpu.native.flow import leave, loop, when
+from bulkhead_kernels.cpu.native.launch import Launch
+from bulkhead_kernels.cpu.native.memory import Pointer, barrier, local
+from bulkhead_kernels.cpu.native.values import F32, I32, Value, ceil_div, fma, minimum, target, value, vector
+from bulkhead_kernels.cpu.quads import Quads
+from bulkhead_kernels.operands import Encoding
+
+
+def multiply(
+    launch: Launch,
+    out: Pointer,
+    x: Pointer,
+    bands: Pointer,
+    bias: Pointer,
+    *given: Pointer | Value,
+    encoding: Encoding,
+    run: int,
+    grouped: bool,
+) -> None:
+    """With `bands` it is as `experts.multiply`, and without as `gemm.linear`."""
+    matrix, width = Quads.of(encoding, given), 2 * target().lanes
+    product, panels = _Product(matrix, run, grouped), ceil_div(matrix.outputs, width)
+    if bands.dtype == "int32":
+        task = launch.task(bands[0] * matrix.strips)
+        band, strip = bands.row(1 + task // matrix.strips), task % matrix.strips
+        member, top, rows = band[0], band[1], band[2]
+    else:
+        with when(launch.tokens.equals(1)):
+            streams, sums = streams_of(launch, panels), local(1, STREAMS * width)
+            product.tile(sums, [x], [panel for panel, _ in streams])
+            for n, (panel, wanted) in enumerate(streams):
+                with when(wanted):
+                    finish(out, sums + n * width, panel * width, width, matrix, bias)
+            leave()
+        member, (top, rows, strip) = value(0), band_and_strip(launch, matrix)
+    sums = local(TILE_ROWS, width)
+    for within in loop(2 * strip, minimum(2 * strip + 2, panels)):
+        panel = member * matrix.strips * 2 + within
+        for row, count in tiles_of(rows):
+            fetch = fetcher(matrix.start(panel).cast("int8"), matrix.panel_bytes, row, rows)
+            product.tile(sums, [x.row(top + row + n) for n in range(count)], [panel], fetch)
+            for n in loop(0, count):
+                finish(out.row(top + row + n), sums.row(n), within * width, width, matrix, bias.row(member))
+
+
+@dataclass(frozen=True)
+class _Product:
+    matrix: Quads
+    run: int
+    grouped: bool
+    """Otherwise each output has one scale, and its sum is scaled once."""
+
+    def tile(
+        self, sums: Pointer, rows: list[Pointer], panels: list[Value], fetch: Callable[[], None] | None = None
+    ) -> None:
+        """These rounded rows' outputs in these panels, side by side."""
+        matrix, lanes, run = self.matrix, target().lanes, self.run
+        cells = list(itertools.product(range(len(rows)), range(2 * len(panels))))
+        for row, n in cells:
+            sums.row(row).store(n * lanes, 0.0)
+        rows, starts = [row.pinned() for row in rows], [matrix.start(panel).pinned() for panel in panels]
+        for group, inputs in matrix.groups() if self.grouped else [(value(0), (0, matrix.inputs))]:
+            for first in loop(*inputs, run):
+                records = [row + (first >> run.bit_length() - 1) * record_bytes(run) for row in rows]
+                totals = self._totals(records, [start + first * matrix.step_bytes for start in starts], fetch)
+                totals = [widened(each) for each in totals]
+                for at, panel in enumerate(panels):
+                    zeros, scales = matrix.group_zeros(panel, group), matrix.group_scales(panel, group)
+                    for row, record in enumerate(records):
+                        unit = unit_of(record, run)[0]
+                        for half in range(2):
+                            place = sums.row(row) + (2 * at + half) * lanes
+                            term, factor = totals[row][2 * at + half].to(F32), unit
+                            if zeros:
+                                term, factor = (
+                                    fma(zeros[half], offset_of(record, run)[0], term * unit),
+                                    scales[half],
+                                )
+                            elif self.grouped:
+                                term, factor = term * unit, scales[half]
+                            place.store(0, fma(term, factor, place.load()))
+                        barrier()
+        if not self.grouped and matrix.encoding == "int8":
+            scales = [scale for panel in panels for scale in matrix.group_scales(panel, value(0))]
+            for row, n in cells:
+                sums.row(row).store(n * lanes, sums.row(row).load(n * lanes) * scales[n])
+
+    def _totals(
+        self, records: list[Pointer], starts: list[Pointer], fetch: Callable[[], None] | None
+    ) -> list[list[Value]]:
+        """One run's sums, for each row and each vector of each panel."""
+        is_int8 = self.matrix.encoding == "int8"
+        offsets = [
+            _repeated(offset_of(record, self.run), 0) if is_int8 else vector(value(0, I32))
+            for record in records
+        ]
+        totals = [[offset] * 2 * len(starts) for offset in offsets]
+        for quad in range(self.run // 4):
+            if fetch and quad % (2 if is_int8 else 4) == 0:
+                fetch()
+            for at, start in enumerate(starts):
+                held = [self.matrix.quad(start, quad, half) for half in range(2)]
+                for row, record in zip(totals, records, strict=True):
+                    repeated = _repeated(record, quad)
+                    for n, weights in enumerate(held, 2 * at):
+                        row[n] = add_products(row[n], weights, repeated).settled()
+                    barrier()
+        return totals
+
+
+def _repeated(words: Pointer, index: int) -> Value:
+    return vector(words.cast("int32")[index].to(I32))
+
+
+def embed(
+    launch: Launch,
+    out: Pointer,
+    ids: Pointer,
+    first: Value,
+    scale: Value,
+    *given: Pointer | Value,
+    encoding: Encoding,
+    add: bool,
+) -> None:
+    gemm.look_up(launch, out, ids, first, scale, Quads.of(encoding, given), add)
