@@ -63,53 +63,42 @@ class _Product:
     matrix: Quads
     run: int
     grouped: bool
-    """Otherwise each output has one scale, and its sum is scaled once."""
+    """Whether an output's scale changes along its inputs."""
 
     def tile(
         self, sums: Pointer, rows: list[Pointer], panels: list[Value], fetch: Callable[[], None] | None = None
     ) -> None:
         """These rounded rows' outputs in these panels, side by side."""
-        matrix, lanes, run = self.matrix, target().lanes, self.run
-        cells = list(itertools.product(range(len(rows)), range(2 * len(panels))))
-        for row, n in cells:
-            sums.row(row).store(n * lanes, 0.0)
+        matrix, scales_runs = self.matrix, self.grouped or self.matrix.encoding == "int4"
+        if target().registers < 32:
+            # LLVM would keep these in registers too, and spill the totals for them.
+            sums = sums.pinned()
+        places = [[sums.row(row) + n * target().lanes for n in range(2 * len(panels))] for row in range(len(rows))]
+        for place in itertools.chain(*places):
+            place.store(0, 0.0)
         rows, starts = [row.pinned() for row in rows], [matrix.start(panel).pinned() for panel in panels]
         for group, inputs in matrix.groups() if self.grouped else [(value(0), (0, matrix.inputs))]:
-            for first in loop(*inputs, run):
-                records = [row + (first >> run.bit_length() - 1) * record_bytes(run) for row in rows]
+            for first in loop(*inputs, self.run):
+                records = [row + (first >> self.run.bit_length() - 1) * record_bytes(self.run) for row in rows]
                 totals = self._totals(records, [start + first * matrix.step_bytes for start in starts], fetch)
-                totals = [widened(each) for each in totals]
-                for at, panel in enumerate(panels):
-                    zeros, scales = matrix.group_zeros(panel, group), matrix.group_scales(panel, group)
-                    for row, record in enumerate(records):
-                        unit = unit_of(record, run)[0]
-                        for half in range(2):
-                            place = sums.row(row) + (2 * at + half) * lanes
-                            term, factor = totals[row][2 * at + half].to(F32), unit
-                            if zeros:
-                                term, factor = (
-                                    fma(zeros[half], offset_of(record, run)[0], term * unit),
-                                    scales[half],
-                                )
-                            elif self.grouped:
-                                term, factor = term * unit, scales[half]
-                            place.store(0, fma(term, factor, place.load()))
-                        barrier()
-        if not self.grouped and matrix.encoding == "int8":
-            scales = [scale for panel in panels for scale in matrix.group_scales(panel, value(0))]
-            for row, n in cells:
-                sums.row(row).store(n * lanes, sums.row(row).load(n * lanes) * scales[n])
+                zeros = [zero for panel in panels for zero in matrix.group_zeros(panel, group)]
+                scales = self._scales(panels, group) if scales_runs else []
+                for row in zip(places, totals, records, strict=True):
+                    self._add_run(*row, scales, zeros)
+        if not scales_runs:
+            for own in places:
+                for place, scale in zip(own, self._scales(panels, value(0)), strict=True):
+                    place.store(0, place.load() * scale)
+
+    def _scales(self, panels: list[Value], group: Value) -> list[Value]:
+        return [scale for panel in panels for scale in self.matrix.group_scales(panel, group)]
 
     def _totals(
         self, records: list[Pointer], starts: list[Pointer], fetch: Callable[[], None] | None
     ) -> list[list[Value]]:
         """One run's sums, for each row and each vector of each panel."""
         is_int8 = self.matrix.encoding == "int8"
-        offsets = [
-            _repeated(offset_of(record, self.run), 0) if is_int8 else vector(value(0, I32))
-            for record in records
-        ]
-        totals = [[offset] * 2 * len(starts) for offset in offsets]
+        totals = [[vector(value(0, I32))] * 2 * len(starts) for _ in records]
         for quad in range(self.run // 4):
             if fetch and quad % (2 if is_int8 else 4) == 0:
                 fetch()
@@ -118,9 +107,21 @@ class _Product:
                 for row, record in zip(totals, records, strict=True):
                     repeated = _repeated(record, quad)
                     for n, weights in enumerate(held, 2 * at):
-                        row[n] = add_products(row[n], weights, repeated).settled()
+                        before = _repeated(offset_of(record, self.run), 0) if is_int8 and not quad else row[n]
+                        row[n] = add_products(before, weights, repeated).settled()
                     barrier()
         return totals
+
+    def _add_run(
+        self, places: list[Pointer], totals: list[Value], record: Pointer, scales: list[Value], zeros: list[Value]
+    ) -> None:
+        unit, offset = unit_of(record, self.run)[0], offset_of(record, self.run)[0]
+        for n, (place, total) in enumerate(zip(places, totals, strict=True)):
+            term, factor = widened(total).to(F32), unit
+            if scales:
+                term, factor = fma(zeros[n], offset, term * unit) if zeros else term * unit, scales[n]
+            place.store(0, fma(term, factor, place.load()))
+        barrier()
 
 
 def _repeated(words: Pointer, index: int) -> Value:

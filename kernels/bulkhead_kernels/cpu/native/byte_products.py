@@ -40,13 +40,9 @@ def add_products(total: Value, unsigned: Value, signed: Value) -> Value:
     return (total.recut(I16) + pairs).recut(I32)
 
 
-def widened(totals: list[Value]) -> list[Value]:
+def widened(total: Value) -> Value:
     """Each lane's total as one 32-bit number."""
-    if target().vnni:
-        return totals
-    # Seeing that these are ones, LLVM would spend three instructions for one.
-    ones = vector(value(0x10001, I32)).settled()
-    return [pair_products(total, ones) for total in totals]
+    return total if target().vnni else pair_products(total, vector(value(0x10001, I32)).opaque())
 
 
 def _pair_sums(unsigned: Value, signed: Value) -> Value:

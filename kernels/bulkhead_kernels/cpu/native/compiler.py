@@ -86,7 +86,9 @@ def _new_machine(target: CpuTarget) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     family = llvm.Target.from_triple(target.triple)
-    return family.create_target_machine(cpu=target.cpu, features=target.features, opt=2, jit=True)
+    # For Intel, LLVM would split vpdpwssd in two to shorten a chain. A tile has enough chains without that.
+    features = target.features + ",+fast-dpwssd" * (target.has("avxvnni") or target.has("avx512vnni"))
+    return family.create_target_machine(cpu=target.cpu, features=features, opt=2, jit=True)
 
 
 _machine = cache(_new_machine)

@@ -154,10 +154,17 @@ class Value:
 
     def settled(self) -> Value:
         """The same vector, computed by now. LLVM would regroup a sum of integers and run out of registers."""
+        return self._through_asm(side_effect=True)
+
+    def opaque(self) -> Value:
+        """The same vector, of which LLVM knows nothing. It would trade one product with ones for shifts."""
+        return self._through_asm(side_effect=False)
+
+    def _through_asm(self, side_effect: bool) -> Value:
         identity, register = ir.FunctionType(self.type, [self.type]), "=v,0" if target().is_x86 else "=w,0"
         if not target().fits(self.lanes):
             return Value(self.ir)
-        return Value(builder().asm(identity, "", register, [self.ir], side_effect=True))
+        return Value(builder().asm(identity, "", register, [self.ir], side_effect=side_effect))
 
     def shuffle(self, picks: list[int]) -> Value:
         mask = ir.Constant(shaped(I32, len(picks)), picks)
