@@ -244,5 +244,5 @@ def test_the_setting_must_be_known_and_agree_with_the_checkpoint(quantized, vari
         model_loader(awq, quantization="gptq")
     with pytest.raises(InvalidArgument, match="'awq', but the checkpoint is not quantized"):
         model_loader(variant("llama"), quantization="awq")
-    with pytest.raises(Unsupported, match=r"'gguf'.*what works: int16, int8, fp8 at load"):
+    with pytest.raises(Unsupported, match=r"'gguf'.*what works: int16, int8, int4, fp8 at load"):
         model_loader(variant("llama"), quantization="gguf")

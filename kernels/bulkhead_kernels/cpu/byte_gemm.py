@@ -73,13 +73,17 @@ class _Product:
         if target().registers < 32:
             # LLVM would keep these in registers too, and spill the totals for them.
             sums = sums.pinned()
-        places = [[sums.row(row) + n * target().lanes for n in range(2 * len(panels))] for row in range(len(rows))]
+        places = [
+            [sums.row(row) + n * target().lanes for n in range(2 * len(panels))] for row in range(len(rows))
+        ]
         for place in itertools.chain(*places):
             place.store(0, 0.0)
         rows, starts = [row.pinned() for row in rows], [matrix.start(panel).pinned() for panel in panels]
         for group, inputs in matrix.groups() if self.grouped else [(value(0), (0, matrix.inputs))]:
             for first in loop(*inputs, self.run):
-                records = [row + (first >> self.run.bit_length() - 1) * record_bytes(self.run) for row in rows]
+                records = [
+                    row + (first >> self.run.bit_length() - 1) * record_bytes(self.run) for row in rows
+                ]
                 totals = self._totals(records, [start + first * matrix.step_bytes for start in starts], fetch)
                 zeros = [zero for panel in panels for zero in matrix.group_zeros(panel, group)]
                 scales = self._scales(panels, group) if scales_runs else []
@@ -106,14 +110,20 @@ class _Product:
                 held = [self.matrix.quad(start, quad, half) for half in range(2)]
                 for row, record in zip(totals, records, strict=True):
                     repeated = _repeated(record, quad)
+                    if is_int8 and not quad:
+                        row[2 * at] = row[2 * at + 1] = _repeated(offset_of(record, self.run), 0)
                     for n, weights in enumerate(held, 2 * at):
-                        before = _repeated(offset_of(record, self.run), 0) if is_int8 and not quad else row[n]
-                        row[n] = add_products(before, weights, repeated).settled()
+                        row[n] = add_products(row[n], weights, repeated).settled()
                     barrier()
         return totals
 
     def _add_run(
-        self, places: list[Pointer], totals: list[Value], record: Pointer, scales: list[Value], zeros: list[Value]
+        self,
+        places: list[Pointer],
+        totals: list[Value],
+        record: Pointer,
+        scales: list[Value],
+        zeros: list[Value],
     ) -> None:
         unit, offset = unit_of(record, self.run)[0], offset_of(record, self.run)[0]
         for n, (place, total) in enumerate(zip(places, totals, strict=True)):

@@ -37,6 +37,8 @@ class Columns:
     group: int = 0
     order: tuple[int, ...] | None = None
     """Which of the rank's inputs each column takes, if not its own."""
+    short_scales: bool = False
+    """As in `WeightSpec`."""
 
     def expand(self, rows: Tensor | Quantized, inputs: int) -> Tensor:
         """Rows that have these columns, as plain numbers with the rank's `inputs` in their own order."""

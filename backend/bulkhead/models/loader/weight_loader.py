@@ -17,7 +17,7 @@ from bulkhead.models.loader import kv_scales, stacks, tensor_files
 from bulkhead.models.loader.checkpoint import Checkpoint, release_noise
 from bulkhead.models.loader.quantization.layouts import quantized_reader
 from bulkhead.models.loader.quantization.rounding import RoundingReader
-from bulkhead.models.loader.quantization.schemes import INT16, Scheme
+from bulkhead.models.loader.quantization.schemes import INT4, INT8, INT16, Scheme
 from bulkhead.models.loader.readers import Columns, MatrixReader, PlainReader
 from bulkhead.models.loader.stacks import Member, MemberCheckpoint
 from bulkhead.models.protocol import Tick
@@ -192,6 +192,9 @@ class WeightLoader:
         if role is WeightRole.PLAIN:
             return None
         scheme = self._load_scheme
+        # Every error of the head's goes straight into a logit.
+        if scheme is INT4 and role is WeightRole.HEAD:
+            return INT8
         # As in vLLM: an fp8 head costs much perplexity, and does not speed up prefill.
         if (
             scheme
@@ -305,7 +308,10 @@ class WeightLoader:
         model = parts_of(0)
         encoding, columns = _kind(model[0])
         outputs = sum(piece.outputs for piece, _ in model)
-        spec = WeightSpec(outputs, columns.count, encoding, columns.group, count)
+        rounds_inputs = self._settings.dtype != "float32"
+        spec = WeightSpec(
+            outputs, columns.count, encoding, columns.group, count, rounds_inputs, columns.short_scales
+        )
         matrix = self.kernels.matrix(spec, self._allocate)
 
         def load(tick: Tick) -> None:

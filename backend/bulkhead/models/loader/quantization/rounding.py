@@ -5,11 +5,30 @@ import math
 import torch
 from torch.nn import functional
 
-from bulkhead.models.loader.quantization.schemes import Scheme
+from bulkhead.models.loader.quantization.schemes import INT4, Scheme
 from bulkhead.models.loader.readers import Columns, MatrixReader, PlainReader
 from bulkhead_kernels.operands import E2M1, FLOAT4_SCALES, FP8_MAX, Quantized
 
-_LARGEST = {"int8": 127.0, "int4": 7.0, "fp8": 448.0}
+_LARGEST = {"int8": 127.0, "fp8": 448.0}
+_SHORT_STEP = 2.0**-21
+"""A short scale is a multiple of this, with the 8 significant bits of a bfloat16."""
+
+
+def _to_int4(groups: torch.Tensor, width: int) -> Quantized:
+    """From [rows, groups, inputs of a group]. The scales are short, as `WeightSpec` has it.
+
+    The largest weights matter most, so a group's peak lies on its first or last step. The zero is placed to
+    leave just enough steps for the other side.
+    """
+    below, above = groups.amin(-1).neg_().clamp_(min=0), groups.amax(-1).clamp_(min=1e-30)
+    peaks = below.maximum(above)
+    reach = (15 * peaks / (below + above)).round_()
+    scales = (peaks / reach).clamp_(min=_SHORT_STEP).div_(
+        _SHORT_STEP
+    ).round_().bfloat16().float() * _SHORT_STEP
+    zeros = reach.where(below > above, 15 - reach).nan_to_num_()
+    steps = (groups / scales[..., None]).add_(zeros[..., None] + 0.5).clamp_(0, 15)
+    return Quantized(steps.to(torch.uint8).flatten(1)[:, :width], scales, zeros.to(torch.uint8))
 
 
 def _to_float4(groups: torch.Tensor, width: int, encoding: str) -> Quantized:
@@ -31,19 +50,22 @@ def _to_float4(groups: torch.Tensor, width: int, encoding: str) -> Quantized:
 class RoundingReader(MatrixReader):
     def __init__(self, plain: PlainReader, scheme: Scheme) -> None:
         self.encoding = scheme.encoding
-        self._plain = plain
+        self._plain, self._short_scales = plain, scheme is INT4
         # As for stored weights, a shard that starts within a group has smaller ones.
         self._group = scheme.group and max(math.gcd(scheme.group, plain.inputs.start), 8)
 
     @property
     def columns(self) -> Columns:
-        return Columns(len(self._plain.inputs), self._group)
+        return Columns(len(self._plain.inputs), self._group, short_scales=self._short_scales)
 
     def read(self, rows: range) -> Quantized:
         block = self._plain.read(rows).float()
         width = block.shape[1]
         group = self._group or width
-        groups = functional.pad(block, (0, -width % group)).reshape(len(block), -1, group)
+        padded = functional.pad(block, (0, -width % group)) if width % group else block
+        groups = padded.reshape(len(block), -1, group)
+        if self.encoding == "int4":
+            return _to_int4(groups, width)
         if self.encoding in FLOAT4_SCALES:
             return _to_float4(groups, width, self.encoding)
         largest = _LARGEST[self.encoding]
@@ -51,7 +73,4 @@ class RoundingReader(MatrixReader):
         steps = (groups / scales[..., None]).clamp_(-largest, largest).flatten(1)[:, :width]
         if self.encoding == "fp8":
             return Quantized(steps.to(torch.float8_e4m3fn), scales)
-        if self.encoding == "int8":
-            return Quantized(steps.round_().to(torch.int8), scales)
-        zeros = torch.full_like(scales, 8, dtype=torch.uint8)
-        return Quantized((steps.round_() + 8).to(torch.uint8), scales, zeros)
+        return Quantized(steps.round_().to(torch.int8), scales)

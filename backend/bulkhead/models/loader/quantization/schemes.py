@@ -70,10 +70,11 @@ def mixed(schemes: Sequence[Scheme]) -> Scheme:
     return replace(first, others=tuple(others))
 
 
-INT16 = Scheme("int16", "int16")
+INT16, INT8, INT4 = Scheme("int16", "int16"), Scheme("int8", "int8"), Scheme("int4", "int4", 32)
 _AT_LOAD = {
     "int16": INT16,
-    "int8": Scheme("int8", "int8"),
+    "int8": INT8,
+    "int4": INT4,
     "fp8": Scheme("fp8", "fp8", fp8_activations=True),
 }
 METHODS = ("awq", "gptq", "fp8", "compressed-tensors", "mxfp4", "modelopt")
