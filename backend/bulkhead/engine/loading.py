@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from bulkhead import hub
+from bulkhead import hub, values
 from bulkhead.engine.core.scheduler import SchedulerConfig
 from bulkhead.engine.core.stats import ModelInfo
 from bulkhead.engine.executors import guarded, in_background
@@ -20,7 +20,7 @@ from bulkhead.engine.inputs.model_fingerprint import (
 from bulkhead.engine.inputs.preprocessor import InputPreprocessor
 from bulkhead.engine.inputs.tokenizer import Tokenizer
 from bulkhead.engine.lora.manager import LoraManager
-from bulkhead.errors import BulkheadError
+from bulkhead.errors import BulkheadError, InvalidArgument, NotFound
 from bulkhead.ipc.messages import ModelSizes
 from bulkhead.libraries import explaining_failure
 from bulkhead.settings import Settings
@@ -51,27 +51,57 @@ class LoadedModel:
         self.preprocessor.close()
 
 
+def _check_token_ids(tokenizer: Tokenizer, draft: Settings) -> None:
+    """Added tokens may differ, as they do between a family's releases: that costs only a few drafts."""
+    try:
+        folder = hub.fetch_tokenizer(draft)
+    except NotFound:
+        return
+    if not folder:
+        return
+    other = Tokenizer.load(folder)
+    ids = [
+        at
+        for at in range(min(tokenizer.size, other.size))
+        if at not in tokenizer.added and at not in other.added
+    ]
+    for token, ours, theirs in zip(ids, tokenizer.names(ids), other.names(ids), strict=True):
+        if ours != theirs:
+            raise InvalidArgument(
+                f"the draft model {draft.model} has other token ids: {token} is {values.show(theirs)} there "
+                f"and {values.show(ours)} in the model; name one with the model's tokenizer"
+            )
+
+
 async def load_model(settings: Settings, name: str, supervisor: Supervisor, progress: bool) -> LoadedModel:
+    draft = settings.draft
+
     def load_tokenizer() -> Tokenizer | None:
         # Here, since `guarded` drops the cause that shows a library to be at fault.
         with explaining_failure():
             found = hub.fetch_tokenizer(settings)
-            return Tokenizer.load(found) if found else None
+            tokenizer = Tokenizer.load(found) if found else None
+            if tokenizer and draft:
+                _check_token_ids(tokenizer, draft)
+            return tokenizer
 
     # Torch is imported meanwhile. No weights are fetched until the ranks have accepted the model.
     spawning = asyncio.create_task(supervisor.spawn())
     try:
         folder = await in_background(lambda: hub.fetch_metadata(settings))
+        draft_folder = await in_background(partial(hub.fetch_metadata, draft)) if draft else None
         # An unsupported model is the better error, so the tokenizer's has to wait.
         tokenizer = await in_background(lambda: guarded(load_tokenizer))
         await spawning
     finally:
         spawning.cancel()
         await asyncio.gather(spawning, return_exceptions=True)
-    inspected = await supervisor.inspect(folder)
+    inspected = await supervisor.inspect(folder, draft_folder)
     if isinstance(tokenizer, BulkheadError):
         raise tokenizer
     await in_background(lambda: hub.fetch_weights(settings, progress))
+    if draft:
+        await in_background(partial(hub.fetch_weights, draft, progress))
     digest_weights = partial(weights_digest, folder, settings.load_format)
     weights = in_background(digest_weights)
     try:

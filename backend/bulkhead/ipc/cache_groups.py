@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from bulkhead.ipc.cache_spec import CacheSpec, FullAttentionSpec, KeysAndValuesSpec
+from bulkhead.ipc.cache_spec import CacheSpec, FullAttentionSpec, keeping_everything
 
 
 class CacheGroup(Struct, frozen=True):
@@ -97,9 +97,7 @@ def _frees(spec: CacheSpec, max_model_len: int) -> int:
 
 def _effective(spec: CacheSpec, max_model_len: int) -> CacheSpec:
     """A window that no sequence outgrows frees nothing, and needs no group of its own."""
-    if isinstance(spec, KeysAndValuesSpec) and not _frees(spec, max_model_len):
-        return FullAttentionSpec(spec.kv_heads, spec.head_size)
-    return spec
+    return spec if _frees(spec, max_model_len) else keeping_everything(spec)
 
 
 def _lowest_terms(counts: list[int]) -> tuple[int, ...]:

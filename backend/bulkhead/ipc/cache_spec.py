@@ -85,6 +85,11 @@ class IndexerSpec(_PagedSpec, frozen=True):
 CacheSpec = FullAttentionSpec | SlidingWindowSpec | ChunkedAttentionSpec | LatentSpec | IndexerSpec
 
 
+def keeping_everything(spec: CacheSpec) -> CacheSpec:
+    """The same cache with no window."""
+    return FullAttentionSpec(spec.kv_heads, spec.head_size) if isinstance(spec, KeysAndValuesSpec) else spec
+
+
 class StateSpec(Struct, frozen=True):
     """A recurrent state: float32 numbers that stand for all of a sequence's past. It has slots, not pages."""
 

@@ -30,6 +30,9 @@ class Inspect(Struct, tag=True):
     folder: str
     configs: dict[str, str] = {}
     """The first ranks' `Inspected.configs`, for ranks that will attach. They then read no file."""
+    draft_folder: str = ""
+    draft_configs: dict[str, str] = {}
+    """The same two for a draft model."""
 
 
 class Load(Struct, tag=True):
@@ -200,6 +203,7 @@ class Inspected(Struct, tag=True):
     """From rank 0, where it waits for the others."""
     configs: dict[str, str] = {}
     """The configuration files, by name."""
+    draft_configs: dict[str, str] = {}
 
 
 class Verdict(Struct):

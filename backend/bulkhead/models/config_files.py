@@ -13,8 +13,11 @@ from bulkhead.settings.overrides import Entries, overridden
 
 
 class ConfigFiles:
-    def __init__(self, folder: Path, saved: dict[str, str] | None = None) -> None:
-        """With `saved`, the folder need not exist any more."""
+    def __init__(
+        self, folder: Path, saved: dict[str, str] | None = None, draft: "ConfigFiles | None" = None
+    ) -> None:
+        """With `saved`, the folder need not exist any more. `draft` has the draft model's files."""
+        self.draft = draft
         self.folder, self._reads = folder, not saved
         self.saved = dict(saved or {})
         """Each file that has been loaded, as JSON."""

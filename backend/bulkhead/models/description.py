@@ -12,6 +12,7 @@ from bulkhead.models.layers.embedding import Embedding
 from bulkhead.models.layers.encoder import EncoderAttention
 from bulkhead.models.layers.head import LMHead
 from bulkhead.models.layers.linear import Linear
+from bulkhead.models.layers.mtp import MtpHead
 from bulkhead.models.layers.per_layer_inputs import PerLayerInputs
 from bulkhead.models.layers.pooled import Dense
 from bulkhead.models.layers.rope import Rope
@@ -36,6 +37,8 @@ class Description:
     """The first stage makes them from the embedding, and each stage passes them on."""
     stage_starts: tuple[int, ...] | None = None
     """The blocks at which a pipeline stage may begin, if some read what earlier ones store."""
+    mtp: MtpHead | None = None
+    """Loaded only for speculation, so `unused` must cover its tensors. `find` does not look into it."""
 
     prefixes: tuple[str, ...] = ("model.",)
     """What may stand before every module name but the head's, transformers' module path first."""

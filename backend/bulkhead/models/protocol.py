@@ -5,12 +5,12 @@ registry.open_model → ModelDefinition.loader → ModelLoader.lay_out → Model
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
-from bulkhead.ipc.cache_spec import CacheSpec, StateSpec
+from bulkhead.ipc.cache_spec import CacheSpec, StateSpec, keeping_everything
 from bulkhead.ipc.messages import AdapterModule, ModelSizes
 from bulkhead.ipc.pooling import PoolingSpec
 from bulkhead.ipc.vision import ImageSpan, VisionSpec
@@ -125,6 +125,15 @@ class Model(Protocol):
     def load_adapter(self, slot: int, modules: list[AdapterModule]) -> None: ...
 
 
+@runtime_checkable
+class MtpModel(Model, Protocol):
+    """A head for multi-token prediction."""
+
+    @property
+    def previous_hidden(self) -> Tensor:
+        """[tokens, hidden], to be written before a pass: the final state that comes before each token."""
+
+
 class ModelWeights(Protocol):
     """One rank's weights, each with its place in memory."""
 
@@ -151,6 +160,40 @@ class ModelWeights(Protocol):
 
         `caches` has one for each of `cache_specs`, and `states` a [slots, size] for each of `state_specs`.
         """
+
+
+@dataclass(frozen=True)
+class DraftedWeights:
+    """A model's weights and its drafter's. The drafter's caches follow the model's, as further layers."""
+
+    target: ModelWeights
+    drafter: ModelWeights
+    drafter_sizes: ModelSizes
+
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        """A drafter may lag far behind, so its blocks must never be freed behind a window."""
+        return [*self.target.cache_specs, *map(keeping_everything, self.drafter.cache_specs)]
+
+    @property
+    def state_specs(self) -> Sequence[StateSpec]:
+        return self.target.state_specs
+
+    def fill(self, tick: Tick) -> None:
+        self.target.fill(tick)
+        self.drafter.fill(tick)
+
+    def build(
+        self,
+        caches: Sequence[KVCache],
+        communicator: Communicator,
+        max_tokens: int,
+        max_model_len: int,
+        states: Sequence[Tensor] = (),
+    ) -> Model:
+        """The model alone."""
+        own = caches[: len(self.target.cache_specs)]
+        return self.target.build(own, communicator, max_tokens, max_model_len, states)
 
 
 class ModelLoader(Protocol):

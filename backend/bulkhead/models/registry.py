@@ -11,6 +11,7 @@ from bulkhead.models.config import Config
 from bulkhead.models.config_files import ConfigFiles
 from bulkhead.models.decoder_loader import DecoderDefinition
 from bulkhead.models.description import Description, check_split
+from bulkhead.models.drafted import DraftedDefinition, blaming_the_draft_model
 from bulkhead.models.fallback import library
 from bulkhead.models.families import FAMILIES, Family
 from bulkhead.models.layers.attention import Attention
@@ -56,6 +57,22 @@ _IRRELEVANT = re.compile(
 
 def open_model(configs: ConfigFiles, settings: Settings, tick: Tick = lambda: None) -> ModelDefinition:
     """Reads no weights, so that what cannot be served is refused before they are fetched."""
+    model, speculation = _open_alone(configs, settings, tick), settings.speculative_config
+    if configs.draft and (draft := settings.draft):
+        with blaming_the_draft_model():
+            return DraftedDefinition(model, _open_alone(configs.draft, draft, tick))
+    if speculation and speculation.method == "mtp":
+        if model.implementation != "native" or not (head := describe(configs, settings).mtp):
+            raise Unsupported(
+                "speculative_config asks for mtp, but this model has no such head that is supported; what "
+                "works: those of Qwen3.5, Qwen3-Next, DeepSeek V3 and GLM-4.5 and later, run natively. Use "
+                "draft_model or ngram"
+            )
+        return DraftedDefinition(model, head)
+    return model
+
+
+def _open_alone(configs: ConfigFiles, settings: Settings, tick: Tick) -> ModelDefinition:
     try:
         native = describe(configs, settings)
     except BulkheadError as refusal:

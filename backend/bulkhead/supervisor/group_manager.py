@@ -34,6 +34,7 @@ class GroupManager:
         self._hang_detector = HangDetector()
         self.watchdog = Watchdog(self._tick, settings.hang_timeout_s + _STUCK_LOOP_S, on_stuck)
         self.folder = Path()
+        self.draft_folder: Path | None = None
         self.vocabulary: int | None = None
         self.inspected: Inspected | None = None
         self.loaded: Loaded | None = None
@@ -75,8 +76,11 @@ class GroupManager:
         return group
 
     async def inspect(self, group: WorkerGroup, attach: bool = False) -> Inspected:
-        configs = self.inspected.configs if attach and self.inspected else {}
-        command = Inspect(self.settings, path_text(self.folder), configs)
+        command = Inspect(
+            self.settings, path_text(self.folder), draft_folder=path_text(self.draft_folder or "")
+        )
+        if attach and self.inspected:
+            command.configs, command.draft_configs = self.inspected.configs, self.inspected.draft_configs
         answer: Inspected = (await group.call(command, self.settings.startup_timeout_s))[0]
         if not self.inspected and answer.device == "cuda":
             self._hosts.use_gpus()

@@ -103,9 +103,9 @@ class Supervisor:
         self._active = await self._groups.spawn()
         self._first_standby_group = await self._groups.spawn() if self._wants_standbys else None
 
-    async def inspect(self, folder: Path) -> Inspected:
+    async def inspect(self, folder: Path, draft_folder: Path | None = None) -> Inspected:
         assert self._active
-        self._groups.folder = folder
+        self._groups.folder, self._groups.draft_folder = folder, draft_folder
         try:
             return await self._groups.inspect(self._active)
         except Fault as fault:
@@ -160,7 +160,7 @@ class Supervisor:
         groups.leave_out_tower()
         groups.inspected = None
         await self.spawn()
-        await self.inspect(groups.folder)
+        await self.inspect(groups.folder, groups.draft_folder)
         return await self._load_first_ranks()
 
     @property

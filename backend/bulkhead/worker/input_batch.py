@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from bulkhead.ipc.cache_groups import CacheLayout
-from bulkhead.ipc.messages import LAST_SAMPLED, Step
+from bulkhead.ipc.messages import LAST_SAMPLED, NewBlocks, Step
 from bulkhead.worker.devices.base import Device
 from bulkhead.worker.kv_cache import BlockTables
 from bulkhead_kernels.operands import NO_SLOT, ZERO_SLOT, Batch, StateBatch
@@ -121,6 +121,11 @@ class InputBatch(ABC):
         sources, targets = self._state_columns[:, : shape.tokens]
         return StateBatch(sources, targets, self._starts[: shape.sequences + 1], shape.longest)
 
+    def add_blocks(self, new_blocks: list[NewBlocks]) -> None:
+        """Apart from a step."""
+        cells, pages = self._device.upload(np.array(self._tables.changes(new_blocks), np.int32))
+        self._tables.cells.index_put_((cells,), pages)
+
     @abstractmethod
     def write(self, step: Step, shape: BatchShape, to_sample: ToSample) -> None:
         """Take in a step's tokens and new blocks, padded to `shape`."""
@@ -207,11 +212,14 @@ class CpuInputBatch(InputBatch):
         )
         self._width = self.columns.shape[1]
 
+    def add_blocks(self, new_blocks: list[NewBlocks]) -> None:
+        for cell, page in zip(*self._tables.changes(new_blocks), strict=True):
+            self._table_cells[cell] = page
+
     def write(self, step: Step, shape: BatchShape, to_sample: ToSample) -> None:
         self._to_sample = to_sample
         if step.new_blocks:
-            for cell, page in zip(*self._tables.changes(step.new_blocks), strict=True):
-                self._table_cells[cell] = page
+            self.add_blocks(step.new_blocks)
         positions: list[int] = []
         rows: list[int] = []
         for row, position, count in zip(step.rows, step.positions, step.num_scheduled_tokens, strict=True):

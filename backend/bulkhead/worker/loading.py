@@ -17,7 +17,7 @@ from bulkhead.ipc.cache_groups import CacheLayout, blocks_for_sequence, plan_cac
 from bulkhead.ipc.cache_spec import CacheSpec
 from bulkhead.ipc.messages import Load, Loaded, ModelSizes, scratch_step
 from bulkhead.ipc.vision import LoadedTower
-from bulkhead.models.protocol import ModelLoader, ModelWeights
+from bulkhead.models.protocol import DraftedWeights, ModelLoader, ModelWeights
 from bulkhead.worker.cache_sizing import CacheSizes, RankRoom, describe, resize_caches, size_caches
 from bulkhead.worker.devices.base import Region
 from bulkhead.worker.distributed.communicator import RankCommunicator
@@ -25,6 +25,9 @@ from bulkhead.worker.kv_cache import lay_out_caches
 from bulkhead.worker.model_runner import ModelRunner
 from bulkhead.worker.self_check.graphs import Steps, wrong_graphs
 from bulkhead.worker.self_check.verdict import SelfCheck
+from bulkhead.worker.speculation.draft_model import DraftModelProposer
+from bulkhead.worker.speculation.model_proposer import ModelProposer
+from bulkhead.worker.speculation.mtp import MtpProposer
 from bulkhead_kernels.checks.known_answers.calls import size_class
 from bulkhead_kernels.operands import Allocate, KVCache
 
@@ -52,6 +55,16 @@ class _Memory(NamedTuple):
 
     caches: list[KVCache]
     states: list[Tensor]
+
+
+class Runners(NamedTuple):
+    model: ModelRunner
+    proposer: ModelProposer | None
+    """It has the drafter's runner, if there is a draft model or an MTP head."""
+
+    @property
+    def each(self) -> list[ModelRunner]:
+        return [self.model, self.proposer.runner] if self.proposer else [self.model]
 
 
 def _size_of(lay_out: Callable[[Allocate], object]) -> int:
@@ -85,7 +98,7 @@ class RankLoader:
         self._sequences = min(self._settings.max_num_seqs, self._step_tokens)
         self._vocabulary = min(command.vocabulary or sizes.vocab_size, sizes.vocab_size)
 
-    def load(self) -> tuple[ModelRunner, Loaded]:
+    def load(self) -> tuple[Runners, Loaded]:
         model_loader, earlier = self._model_loader, self._command.earlier
         weight_bytes = _size_of(model_loader.lay_out)
         if earlier and not self._has_same_weights(earlier, weight_bytes):
@@ -117,16 +130,18 @@ class RankLoader:
         if shared and not self._command.attach:
             socket.send_fds(self._memory_channel, [b"+"], descriptors)
 
-        runner = self._warm_up(self._runner(weights, memory, length))
+        graph_sizes = self._device.graph_sizes(self._sequences)
+        runners = self._warm_up(self._runners(weights, memory, length), graph_sizes)
         if self._check.needed:
-            while self._check_graphs(runner, blocks, slots):
-                del runner
+            while self._check_graphs(runners.model, blocks, slots):
+                del runners
                 self._fill(weights, length)
-                runner = self._warm_up(self._runner(weights, memory, length))
-            runner.disable_graphs(*self._check.disabled_graphs)
+                runners = self._warm_up(self._runners(weights, memory, length), graph_sizes)
+            for runner in runners.each:
+                runner.disable_graphs(*self._check.disabled_graphs)
             self._regions[0].protect()
-        timings = self._time(runner)
-        return runner, Loaded(
+        timings = self._time(runners.model)
+        return runners, Loaded(
             kv_blocks=blocks + 1,
             max_model_len=length,
             weight_bytes=sum(self._rendezvous.gather(weight_bytes)),
@@ -141,7 +156,7 @@ class RankLoader:
             verdict=self._check.verdict,
             state_slots=slots,
             state_bytes=sum(self._rendezvous.gather(_size_of(partial(self._lay_out_states, slots)))),
-            tower=self._time_tower(runner),
+            tower=self._time_tower(runners.model),
         )
 
     def _has_same_weights(self, earlier: Loaded, weight_bytes: int) -> bool:
@@ -155,11 +170,8 @@ class RankLoader:
 
         def warm_up() -> None:
             gc.collect()  # An earlier runner's buffers must be free.
-            runner = self._spare_runner(weights, length)
             sizes = {size_class(size): size for size in self._device.graph_sizes(self._sequences)}
-            runner.record(self._batches(runner), list(sizes.values()))
-            runner.warm_up_images(self._batches(runner))
-            runner.warm_up_sampler()
+            self._warm_up(self._spare_runners(weights, length), list(sizes.values()))
 
         if self._check.needed:
             self._check.check_kernels(warm_up, length)
@@ -239,12 +251,18 @@ class RankLoader:
         device.notes += describe(settings, sizes, rooms, length)
         return sizes
 
-    def _runner(self, weights: ModelWeights, memory: _Memory, length: int) -> ModelRunner:
+    def _runners(self, weights: ModelWeights, memory: _Memory, length: int) -> Runners:
+        layout, proposer = self._layout(length), None
+        if isinstance(weights, DraftedWeights):
+            own = len(weights.target.cache_specs)
+            drafter_layout = layout._replace(layers=layout.layers[own:])
+            proposer = self._proposer(weights, memory.caches[own:], drafter_layout, length)
+            layout = layout._replace(layers=layout.layers[:own])
         model = weights.build(memory.caches, self._communicator, self._step_tokens, length, memory.states)
         runner = ModelRunner(
             model,
             self._communicator,
-            self._layout(length),
+            layout,
             self._step_tokens,
             length,
             self._sizes.vocab_size,
@@ -252,11 +270,25 @@ class RankLoader:
             memory.states,
             pooling_mode=self._model_loader.pooling.mode,
         )
-        runner.disable_graphs(*self._check.disabled_graphs)
-        return runner
+        runners = Runners(runner, proposer)
+        for runner in runners.each:
+            runner.disable_graphs(*self._check.disabled_graphs)
+        return runners
 
-    def _spare_runner(self, weights: ModelWeights, length: int) -> ModelRunner:
-        """It has a scratch block and a zero slot of its own, and no others."""
+    def _proposer(
+        self, weights: DraftedWeights, caches: list[KVCache], layout: CacheLayout, length: int
+    ) -> ModelProposer:
+        communicator, tokens, sizes = self._communicator, self._step_tokens, weights.drafter_sizes
+        model = weights.drafter.build(caches, communicator, tokens, length)
+        vocabularies = (sizes.vocab_size, min(self._vocabulary, sizes.vocab_size))
+        runner = ModelRunner(model, communicator, layout, tokens, length, *vocabularies, is_drafter=True)
+        if not (draft := self._settings.draft):
+            return MtpProposer(runner, communicator, sizes.vocab_size, length)
+        reach = min(length, sizes.max_model_len, draft.max_model_len or length)
+        return DraftModelProposer(runner, communicator, sizes.vocab_size, reach)
+
+    def _spare_runners(self, weights: ModelWeights, length: int) -> Runners:
+        """They have a scratch block and a zero slot of their own, and no others."""
 
         def private(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=self._device.torch_device)
@@ -264,19 +296,21 @@ class RankLoader:
         # Nothing writes the zero slot, so all layers share one, and the profile run counts little for it.
         zeros = private((max((spec.size for spec in self._state_specs), default=0),), torch.float32)
         states = [zeros[: spec.size].view(1, -1) for spec in self._state_specs]
-        return self._runner(weights, _Memory(self._lay_out_caches(0, length, private), states), length)
+        return self._runners(weights, _Memory(self._lay_out_caches(0, length, private), states), length)
 
     def _profile_run(self, weights: ModelWeights) -> None:
         length, sequences = self._length, self._sequences
-        runner = self._spare_runner(weights, length)
-        runner.profile_graphs()
-        _held = runner.tiles.reserve() if runner.tiles else None
-        runner.warm_up_images([[min(length, self._step_tokens)]])
-        self._run(runner, [1] * sequences)
-        self._run(runner, [min(length, self._step_tokens)])
-        self._run(runner, [min(length, (self._step_tokens + each) // sequences) for each in range(sequences)])
-        if not self._sizes.is_encoder:
-            runner.sampler.profile_run()
+        runners = self._spare_runners(weights, length)
+        for runner in runners.each:
+            runner.profile_graphs()
+        _held = runners.model.tiles.reserve() if runners.model.tiles else None
+        shares = [min(length, (self._step_tokens + each) // sequences) for each in range(sequences)]
+        for runner in runners.each:
+            runner.warm_up_images([[min(length, self._step_tokens)]])
+            for counts in ([1] * sequences, [min(length, self._step_tokens)], shares):
+                self._run(runner, counts)
+            if not self._sizes.is_encoder:
+                runner.sampler.profile_run()
         self._device.synchronize()
 
     def _run(self, runner: ModelRunner, counts: list[int]) -> float:
@@ -289,11 +323,14 @@ class RankLoader:
     def _batches(self, runner: ModelRunner) -> list[list[int]]:
         return self._device.warm_up_batches(min(self._step_tokens, runner.max_model_len), self._sequences)
 
-    def _warm_up(self, runner: ModelRunner) -> ModelRunner:
-        runner.record(self._batches(runner), self._device.graph_sizes(self._sequences))
-        runner.warm_up_images(self._batches(runner))
-        runner.warm_up_sampler()
-        return runner
+    def _warm_up(self, runners: Runners, graph_sizes: list[int]) -> Runners:
+        for runner in runners.each:
+            runner.record(self._batches(runner), graph_sizes)
+            runner.warm_up_images(self._batches(runner))
+            runner.warm_up_sampler()
+        if runners.proposer:
+            runners.proposer.warm_up()
+        return runners
 
     def _time_tower(self, runner: ModelRunner) -> LoadedTower | None:
         if not runner.tiles:

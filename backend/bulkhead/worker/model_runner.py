@@ -17,6 +17,7 @@ from bulkhead.ipc.cache_groups import CacheLayout
 from bulkhead.ipc.messages import (
     LAST_SAMPLED,
     TOKEN_VALUE,
+    NewBlocks,
     NewSequence,
     Sampling,
     Step,
@@ -54,8 +55,9 @@ class ModelRunner:
         vocabulary: int,
         states: Sequence[Tensor] = (),
         pooling_mode: PoolingMode = "lasttoken",
+        is_drafter: bool = False,
     ) -> None:
-        """`states` are those that the model was built on."""
+        """`states` are those that the model was built on. A drafter has no adapters, and always reports."""
         self.model, self.max_model_len, self.states = model, max_model_len, states
         self._communicator, self._max_tokens = communicator, max_tokens
         self._device, self._kernels = communicator.device, communicator.kernels
@@ -63,10 +65,10 @@ class ModelRunner:
         self._settings = settings = self._device.settings
         self._scratch = settings.max_num_seqs
         past_reporter = self._device.rank_info.rank - settings.reporting_rank
-        self._samples, self._reports = past_reporter >= 0, past_reporter == 0
+        self._samples, self._reports = past_reporter >= 0, past_reporter == 0 or is_drafter
         self._disabled: set[GraphKind] = set()
         self._layers = len(layout.layers) + len(states)
-        self._adapted_or_not = (False, True) if settings.enable_lora else (False,)
+        self._adapted_or_not = (False, True) if settings.enable_lora and not is_drafter else (False,)
         rows, self._vocabulary = self._scratch + 1, vocabulary
         inputs = CpuInputBatch if self._device.name == "cpu" else CudaInputBatch
         self.tiles = TileStore(model.tower, communicator, max_tokens) if model.tower else None
@@ -128,7 +130,7 @@ class ModelRunner:
         """Let the device measure what graphs will need. It comes first in a profile run."""
         sequences = min(self._settings.max_num_seqs, self._max_tokens)
         if shapes := self._graph_shapes(self._device.graph_sizes(sequences)):
-            adapted = self._settings.enable_lora
+            adapted = self._adapted_or_not[-1]
 
             def largest_pass() -> None:
                 self._write_dummy(max(shapes), adapted)
@@ -183,7 +185,7 @@ class ModelRunner:
 
     def hidden_states(self, step: Step, eager: bool) -> Tensor:
         """A copy of each token's state after this stage. `eager` launches what the step's graph holds."""
-        self._add_new_sequences(step)
+        self._add_new_sequences(step.new_sequences)
         shape, adapted = self._write(step, ToSample.of(step))
         runner = self._graph_runner
         hidden = runner.forward(shape, adapted) if eager else runner.run(shape, adapted, None)[0]
@@ -214,7 +216,7 @@ class ModelRunner:
         self, step: Step, observe: Callable[[Step, Tensor, Tensor], None] | None = None
     ) -> Callable[[], StepOutput]:
         """`observe` gets the step, its tokens and all their final hidden states."""
-        self._add_new_sequences(step)
+        self._add_new_sequences(step.new_sequences)
         # Scratch steps ask for a token, which an encoder cannot give.
         sampled = ToSample([], [], []) if self.model.texts else ToSample.of(step)
         wants_all = step.scores or step.pools or observe or not self._samples
@@ -247,8 +249,19 @@ class ModelRunner:
 
         return answer
 
-    def _add_new_sequences(self, step: Step) -> None:
-        for new in step.new_sequences:
+    def admit(self, new_sequences: list[NewSequence], new_blocks: list[NewBlocks]) -> None:
+        """For a drafter, which does not run in every step."""
+        self._add_new_sequences(new_sequences)
+        if new_blocks:
+            self._inputs.add_blocks(new_blocks)
+
+    def store(self, step: Step, tokens: Tensor) -> None:
+        """Only fill the caches, with these `tokens` in place of the step's own."""
+        shape, adapted = self._write(step, ToSample.of(step), tokens)
+        self._graph_runner.run(shape, adapted, [])
+
+    def _add_new_sequences(self, new_sequences: list[NewSequence]) -> None:
+        for new in new_sequences:
             self._board.tick()
             self._row_slots[new.row] = new.adapter_slot
             self.sampler.admit(new)
@@ -256,10 +269,12 @@ class ModelRunner:
     def _is_adapted(self, step: Step) -> bool:
         return self._settings.enable_lora and any(self._row_slots[row] != NO_ADAPTER for row in step.rows)
 
-    def _write(self, step: Step, sampled: ToSample) -> tuple[BatchShape, bool]:
+    def _write(self, step: Step, sampled: ToSample, tokens: Tensor | None = None) -> tuple[BatchShape, bool]:
         adapted = self._is_adapted(step)
         shape = self._graph_runner.graph_shape(step, adapted) or BatchShape.of(step)
         self._write_inputs(step, shape, sampled)
+        if tokens is not None:
+            self._inputs.tokens[: len(tokens)] = tokens
         if step.new_blocks:
             self._board.tick()
         self.sampler.observe(step.rows, step.num_scheduled_tokens, self._inputs.columns)

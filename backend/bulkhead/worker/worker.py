@@ -73,7 +73,8 @@ class Worker:
 
     def inspect(self, command: Inspect) -> Inspected:
         self.settings = settings = command.settings
-        configs = ConfigFiles(to_path(command.folder), command.configs)
+        draft = ConfigFiles(to_path(command.draft_folder), command.draft_configs)
+        configs = ConfigFiles(to_path(command.folder), command.configs, draft if settings.draft else None)
         self._definition = open_model(configs, settings, self.board.tick)
         sizes = self._definition.sizes
         if (settings.max_model_len or 0) > sizes.max_model_len:
@@ -86,7 +87,7 @@ class Worker:
             raise Unsupported("quantization = 'int16' is only for the CPU; remove it, or set device to cpu")
         self._step_tokens = settings.max_num_batched_tokens or self.device.step_tokens
         self._listener, address = listen(self.rank_info)
-        return Inspected(sizes, self.device.name, self._step_tokens, address, configs.saved)
+        return Inspected(sizes, self.device.name, self._step_tokens, address, configs.saved, draft.saved)
 
     def load(self, command: Load) -> Loaded:
         rendezvous = Rendezvous(self.rank_info, command.rendezvous, self._listener, self.settings, self.board)
@@ -100,7 +101,7 @@ class Worker:
         loader = RankLoader(
             model_loader, sizes, self.communicator, self._memory_channel, self._step_tokens, command
         )
-        self.runner, loaded = loader.load()
+        (self.runner, self.proposer), loaded = loader.load()
         self.communicator.tighten_timeout()
         return loaded
 

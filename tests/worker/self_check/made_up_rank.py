@@ -74,7 +74,7 @@ class MadeUpGpu:
 
 
 @contextmanager
-def _as_in_a_rank():
+def as_in_a_rank():
     threads = torch.get_num_threads()
     with torch.set_grad_enabled(torch.is_grad_enabled()), patch.dict(os.environ):
         gc.freeze()  # As the fork server does, or each collection would scan all of transformers.
@@ -92,7 +92,7 @@ def load(folder, kernels=PlainHopper, earlier=None, label="GPU 0 (made up)", **s
     gpu = kernels and MadeUpGpu(kernels, label)
     channel, host = socket.socketpair()
     with (
-        _as_in_a_rank(),
+        as_in_a_rank(),
         patch.object(worker, "open_device", lambda *arguments: CudaDevice(*arguments, gpu)),
         open(os.memfd_create("board")) as board,
         channel,

@@ -8,7 +8,7 @@ from bulkhead.models.config import Config
 from bulkhead.models.description import Description
 from bulkhead.models.families.base import Family
 from bulkhead.models.families.llama import read_mlp, read_norm, stack_of
-from bulkhead.models.families.mixtures import read_deepseek_experts, without_prediction_layers
+from bulkhead.models.families.mixtures import read_deepseek_experts, with_prediction_layers
 from bulkhead.models.layers.base import replace_within
 from bulkhead.models.layers.blocks import PreNormBlock
 from bulkhead.models.layers.indexer import Indexer, SharedSelection
@@ -73,7 +73,7 @@ def _latent_model(config: Config, usual_query_rank: int = 1536) -> Description:
     for key in _WITHOUT_EFFECT:
         config.get(key)
     layers = tuple(sparse if has_experts else dense for has_experts in _has_experts(config, count))
-    return without_prediction_layers(replace(model, layers=layers), config)
+    return with_prediction_layers(replace(model, layers=layers), config, sparse)
 
 
 def _has_indexer(config: Config, count: int) -> list[bool]:
@@ -120,7 +120,8 @@ def _with_indexers(model: Description, config: Config) -> Description:
         rf"|(.*\.)?layers\.{index}\.self_attn\.indexer\..*" for index in range(count) if not indexed[index]
     )
     starts = tuple(index for index in range(count) if indexed[index])
-    return replace(model, layers=layers, unused=model.unused + idle, stage_starts=starts)
+    mtp = model.mtp and replace_within(model.mtp, LatentAttention, selector=indexer)
+    return replace(model, layers=layers, unused=model.unused + idle, stage_starts=starts, mtp=mtp)
 
 
 def deepseek_v2(config: Config) -> Description:

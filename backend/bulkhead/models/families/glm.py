@@ -6,7 +6,7 @@ from bulkhead.models.config import Config
 from bulkhead.models.description import Description
 from bulkhead.models.families.base import Family
 from bulkhead.models.families.llama import llama_like, read_attention, read_mlp, with_head_norms
-from bulkhead.models.families.mixtures import read_deepseek_experts, without_prediction_layers
+from bulkhead.models.families.mixtures import read_deepseek_experts, with_prediction_layers
 from bulkhead.models.layers.rope import read_rope
 
 
@@ -23,7 +23,7 @@ def glm4_moe(config: Config) -> Description:
     )
     first = config.size("first_k_dense_replace", 1, least=0)
     model = replace(sparse, layers=dense.layers[:first] + sparse.layers[first:])
-    return without_prediction_layers(model, config)
+    return with_prediction_layers(model, config, sparse.layers[0])
 
 
 FAMILIES = {"glm4_moe": Family("Glm4Moe", glm4_moe)}

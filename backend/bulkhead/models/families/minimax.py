@@ -7,7 +7,7 @@ from bulkhead.models.config import Config
 from bulkhead.models.description import Description
 from bulkhead.models.families.base import Family
 from bulkhead.models.families.llama import llama_like, read_attention, read_norm
-from bulkhead.models.families.mixtures import read_experts, without_prediction_layers
+from bulkhead.models.families.mixtures import read_experts, with_prediction_layers
 from bulkhead.models.layers.rope import read_rope
 from bulkhead.models.layers.wide_norm_attention import WideNormAttention
 from bulkhead.models.loader.experts import ExpertModules
@@ -51,7 +51,7 @@ def minimax_m2(config: Config) -> Description:
     # Half an element more, so that rounding down gives the same number back.
     config.assume(partial_rotary_factor=(config.size("rotary_dim", plain.head_size) + 0.5) / plain.head_size)
     rope = read_rope(config, plain.head_size, theta=5e6, partial=True)
-    return without_prediction_layers(llama_like(config, attention, experts, rope), config)
+    return with_prediction_layers(llama_like(config, attention, experts, rope), config)
 
 
 FAMILIES = {"minimax_m2": Family("MiniMaxM2", minimax_m2)}

@@ -6,10 +6,19 @@ from bulkhead import values
 from bulkhead.models.config import Config
 from bulkhead.models.description import Description
 from bulkhead.models.families.base import Family
-from bulkhead.models.families.llama import ACTIVATIONS, llama_like, read_attention, read_mlp, with_window
+from bulkhead.models.families.llama import (
+    ACTIVATIONS,
+    llama_like,
+    read_attention,
+    read_mlp,
+    read_norm,
+    with_window,
+)
 from bulkhead.models.families.qwen import qwen3_attention, qwen_window
+from bulkhead.models.layers.base import Layer
 from bulkhead.models.layers.mlp import MLP
 from bulkhead.models.layers.moe import MixtureOfExperts
+from bulkhead.models.layers.mtp import MtpHead
 from bulkhead.models.layers.rope import Rope, read_rope
 from bulkhead.models.loader.experts import ExpertModules
 from bulkhead_kernels.interface.experts import Routing, Scoring
@@ -83,12 +92,27 @@ def read_deepseek_experts(config: Config) -> MixtureOfExperts:
     return mixture
 
 
-def without_prediction_layers(model: Description, config: Config) -> Description:
-    """Layers for multi-token prediction are stored as if they followed the last block."""
+def with_prediction_layers(model: Description, config: Config, block: Layer | None = None) -> Description:
+    """Layers for multi-token prediction are stored as if they followed the last block.
+
+    With the `block` that they hold, the first is the model's head. Its copies of the embedding and of the
+    output layer stay on disk.
+    """
     key = config.spelling("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
     count = config.size(key, 1, least=0, most=64)
     indices = "|".join(str(len(model.layers) + index) for index in range(count))
-    return replace(model, unused=rf"{model.unused}|(.*\.)?layers\.({indices})\..*")
+    model = replace(model, unused=rf"{model.unused}|(.*\.)?layers\.({indices})\..*")
+    if not (block and count):
+        return model
+    head = MtpHead(
+        scope=model.layer_prefix.format(len(model.layers)),
+        embedding_norm=read_norm(config, "enorm"),
+        hidden_norm=read_norm(config, "hnorm"),
+        projection_module="eh_proj",
+        block=block,
+        norm=read_norm(config, "shared_head.norm"),
+    )
+    return replace(model, mtp=head)
 
 
 def mixtral(config: Config) -> Description:

@@ -14,12 +14,11 @@ from bulkhead.models.layers.base import Layer, replace_within
 from bulkhead.models.layers.blocks import PreNormBlock
 from bulkhead.models.layers.gated_attention import GatedAttention
 from bulkhead.models.layers.moe import MixtureOfExperts
+from bulkhead.models.layers.mtp import MtpHead
 from bulkhead.models.layers.norm import RMSNorm
+from bulkhead.models.layers.pooled import OUTSIDE
 from bulkhead.models.layers.recurrent import GatedDeltaNet
 from bulkhead.models.layers.rope import MRope, read_rope
-
-# States are always float32, and the layers that predict further tokens are left on disk.
-_IDLE_KEYS = ("mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
 
 
 def _read_delta_net(config: Config) -> GatedDeltaNet:
@@ -47,13 +46,29 @@ def _attending_layers(config: Config, count: int) -> list[bool]:
     return [kind == "full_attention" for kind in kinds]
 
 
+def _read_mtp(config: Config, block: Layer) -> MtpHead | None:
+    """Qwen3-Next's files do not mention theirs."""
+    count, has_own_embedding = config.get("mtp_num_hidden_layers"), config.get("mtp_use_dedicated_embeddings")
+    if count == 0 or has_own_embedding:
+        return None
+    head = MtpHead(
+        scope=f"{OUTSIDE}mtp.",
+        embedding_norm=read_norm(config, "pre_fc_norm_embedding"),
+        hidden_norm=read_norm(config, "pre_fc_norm_hidden"),
+        projection_module="fc",
+        block=block,
+        block_scope="layers.0.",
+        norm=read_norm(config, "norm"),
+    )
+    return replace_within(head, RMSNorm, offset=1.0)
+
+
 def _hybrid(config: Config, mlp: Layer, kv_heads: int) -> Description:
     config.assume(
         head_dim=256, num_key_value_heads=kv_heads, max_position_embeddings=32_768, partial_rotary_factor=0.25
     )
     config.only("attn_output_gate", True)
-    for key in _IDLE_KEYS:
-        config.get(key)
+    config.get("mamba_ssm_dtype")  # States are always float32.
     attention = qwen3_attention(config).as_variant(GatedAttention)
     block = PreNormBlock(
         attention_norm=read_norm(config, "input_layernorm"),
@@ -74,6 +89,7 @@ def _hybrid(config: Config, mlp: Layer, kv_heads: int) -> Description:
             attending if each else recurrent for each in _attending_layers(config, len(model.layers))
         ),
         final_layers=(replace(read_norm(config, "norm"), offset=1.0),),
+        mtp=_read_mtp(config, attending),
         prefixes=("model.", "model.language_model."),
         unused=r"(model\.)?(visual|mtp)\..*",
     )

@@ -119,7 +119,7 @@ class CudaDevice(Device):
     def reserve_for_graphs(self, sizes: int, layers: int, largest_pass: Callable[[], None]) -> None:
         # Graphs take their scratch memory from a pool of their own, which eager steps cannot use.
         pool = self._gpu.peak(largest_pass)
-        self._graph_bytes = pool + sizes * layers * _GRAPH_LAYER_BYTES * (
+        self._graph_bytes += pool + sizes * layers * _GRAPH_LAYER_BYTES * (
             3 if self.settings.enable_lora else 1
         )
 

@@ -35,6 +35,11 @@ def _keys(sequence_keys: NDArray[np.uint64], positions: list[int]) -> NDArray[np
     return keys
 
 
+def key_after_first_token(key: int) -> int:
+    """With it, a sequence that lacks its first token draws the same noise for the same token."""
+    return key + int(_GAMMA)
+
+
 class Sampler:
     def __init__(
         self,
