@@ -102,11 +102,13 @@ def test_drill_fails_when_streams_fail(model):
     assert "UNAVAILABLE" in done.stderr and "max_restarts" in done.stderr
 
 
-def test_pause_is_the_longest_gap_of_any_stream_that_ends_after_the_signal():
+def test_pause_is_the_longest_gap_of_any_stream_from_the_signal_on():
     answers = [
         Answer(chunks=[Chunk([], time=time) for time in times]) for times in ([0, 9, 12], [8, 9.5, 13.5])
     ]
-    assert longest_pause_s(answers, since=10) == 4
+    assert longest_pause_s(answers, since=10) == 3.5
+    assert longest_pause_s(answers, since=8.5) == 4
+    assert longest_pause_s(answers, since=14) == 0
 
 
 @pytest.mark.parametrize(("flag", "cause"), [("--streams=0", "--streams"), ("--faults=stub", "stub-killed")])

@@ -230,4 +230,4 @@ class Drill:
 
 def longest_pause_s(answers: Sequence[Answer], since: float) -> float:
     gaps = (pair for answer in answers for pair in itertools.pairwise(answer.chunks))
-    return max((later.time - earlier.time for earlier, later in gaps if later.time > since), default=0.0)
+    return max([0.0, *(later.time - max(earlier.time, since) for earlier, later in gaps)])
