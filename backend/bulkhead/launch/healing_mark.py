@@ -1,12 +1,12 @@
 """How `serve` tells `bulkhead probe` that it is healing, even while no tritonserver runs.
 
-The mark is a name in the abstract socket namespace. Like the port that it is named for, it belongs to one
-network namespace and vanishes with its process.
+The mark is an abstract socket. Like the port that it is named for, it belongs to one network namespace.
 """
 
 import contextlib
 import socket
-from pathlib import Path
+
+from bulkhead import abstract_sockets
 
 
 class HealingMark:
@@ -16,14 +16,13 @@ class HealingMark:
 
     def set(self, healing: bool) -> None:
         if healing and self._holder is None:
-            self._holder = socket.socket(socket.AF_UNIX)
             # A server with the same port on another address may hold it.
             with contextlib.suppress(OSError):
-                self._holder.bind(f"\0{self._name}")
+                self._holder = abstract_sockets.bind(self._name)
         elif not healing and self._holder:
             self._holder.close()
             self._holder = None
 
     def is_set(self) -> bool:
         """By any process."""
-        return f"@{self._name}\n" in Path("/proc/net/unix").read_text("latin-1")
+        return bool(abstract_sockets.bound_names(self._name))

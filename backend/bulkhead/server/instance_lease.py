@@ -1,19 +1,17 @@
 """Which of the stubs with a model's name is the current one.
 
 After a reload or an unload, Triton keeps the old copy for as long as any gRPC stream that has used it
-stays open, and does not tell it so. Stubs therefore announce themselves by names in the abstract socket
-namespace, which need no file and vanish when their process ends.
+stays open, and does not tell it so. Stubs therefore announce themselves by abstract sockets.
 """
 
 import contextlib
 import hashlib
 import os
-import re
 import socket
 import time
 from collections.abc import Iterable
-from pathlib import Path
 
+from bulkhead import abstract_sockets
 from bulkhead.server.launcher_channel import GaugeKey, LauncherChannel
 
 
@@ -22,13 +20,9 @@ def _digest(*parts: object) -> str:
 
 
 def _bind(name: str) -> socket.socket | None:
-    holder = socket.socket(socket.AF_UNIX)
-    try:
-        holder.bind(f"\0{name}")
-    except OSError:
-        holder.close()
-        return None
-    return holder
+    with contextlib.suppress(OSError):
+        return abstract_sockets.bind(name)
+    return None
 
 
 class InstanceLease:
@@ -51,11 +45,8 @@ class InstanceLease:
 
     def _stubs(self) -> list[tuple[str, str, int]]:
         """The version, instance and start of each live stub with this name."""
-        with contextlib.suppress(OSError):
-            sockets = Path("/proc/net/unix").read_text("latin-1")
-            found = re.findall(rf"@{self._model}-(\w+)-(\w+)-(\d+)", sockets)
-            return [(version, instance, int(started_ns)) for version, instance, started_ns in found]
-        return []
+        names = abstract_sockets.bound_names(rf"{self._model}-(\w+)-(\w+)-(\d+)")
+        return [(name[1], name[2], int(name[3])) for name in names]
 
     def _later(self) -> list[tuple[str, str]]:
         return [(version, instance) for version, instance, began in self._stubs() if began > self._started_ns]

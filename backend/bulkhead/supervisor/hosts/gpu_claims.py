@@ -1,14 +1,14 @@
 """Which of this machine's GPUs belong to a model, so that none takes another's as a spare.
 
 A GPU that looks idle may belong to a model that is loading or replaying. So each model announces its GPUs
-by names in the abstract socket namespace, which need no file and vanish when their process ends.
+by abstract sockets.
 """
 
-import contextlib
 import secrets
 import socket
 from hashlib import blake2b
-from pathlib import Path
+
+from bulkhead import abstract_sockets
 
 
 def _prefix(gpu: str) -> str:
@@ -22,15 +22,13 @@ class GpuClaims:
     def claim(self, gpu: str) -> None:
         """Models may share a GPU that their settings give them."""
         if gpu not in self._held:
-            self._held[gpu] = socket.socket(socket.AF_UNIX)
-            self._held[gpu].bind(f"\0{_prefix(gpu)}{secrets.token_hex(8)}")
+            self._held[gpu] = abstract_sockets.bind(_prefix(gpu) + secrets.token_hex(8))
 
     def claim_spare(self, gpu: str) -> bool:
         """False if another model has it. The claim comes first, so two that try at once cannot both win."""
         self.claim(gpu)
-        with contextlib.suppress(OSError):
-            if Path("/proc/net/unix").read_text("latin-1").count(f"@{_prefix(gpu)}") == 1:
-                return True
+        if len(abstract_sockets.bound_names(rf"{_prefix(gpu)}\w+")) == 1:
+            return True
         self._held.pop(gpu).close()
         return False
 
