@@ -1,7 +1,5 @@
 """The gateway as a child process of `serve`."""
 
-import contextlib
-import http.client
 import importlib.util
 import signal
 import subprocess
@@ -14,6 +12,7 @@ import psutil
 from bulkhead.errors import DeadlineExceeded, Unavailable, Unsupported
 from bulkhead.launch import traces
 from bulkhead.launch.api_key import api_key
+from bulkhead.launch.http_queries import ask
 from bulkhead.launch.ports import reachable
 from bulkhead.launch.process_scope import ProcessScope
 
@@ -76,7 +75,7 @@ class Gateway:
 
     def wait_until_ready(self, tick: Callable[[], object]) -> None:
         deadline = time.monotonic() + _START_TIMEOUT_S
-        while self._health() is None:
+        while ask(self.address, "GET", "/health", {}) is None:
             if self.status is not None:
                 raise Unavailable(f"the gateway ended with status {self.status}")
             if time.monotonic() > deadline:
@@ -107,11 +106,3 @@ class Gateway:
         if self._scope:
             self._scope.close(left)
             self._scope = None
-
-    def _health(self) -> int | None:
-        with contextlib.closing(http.client.HTTPConnection(self.address, timeout=2)) as connection:
-            try:
-                connection.request("GET", "/health")
-                return connection.getresponse().status
-            except (OSError, http.client.HTTPException):
-                return None

@@ -14,6 +14,7 @@ import psutil
 
 from bulkhead.errors import Unavailable
 from bulkhead.launch.exit_cause import describe_status
+from bulkhead.launch.process_scope import process_status
 from bulkhead.launch.server import Server
 from bulkhead.server.launcher_channel import DUMP_SIGNAL, LoadReport
 
@@ -113,7 +114,7 @@ class HealthMonitor:
         return states
 
     def server_hang(self) -> Fault | None:
-        if _status(self._root.pid) != psutil.STATUS_STOPPED:
+        if process_status(self._root.pid) != psutil.STATUS_STOPPED:
             self._running = self._clock
         stopped_s, silent_s = self._clock - self._running, self._clock - self._answered
         limit_s = max([_MIN_STOPPED_S, *(report.hang_timeout_s for report in self.reports.values())])
@@ -155,7 +156,7 @@ class HealthMonitor:
         if self._clock - self._listed > _LIST_INTERVAL_S:
             self._listed = self._clock
             self.read_reports()
-            halted = [pid for pid in self.children() - self._reported if _status(pid) in _HALTED]
+            halted = [pid for pid in self.children() - self._reported if process_status(pid) in _HALTED]
             self._halted = {pid: self._halted.get(pid, self._clock) for pid in halted}
         since = [then for pid, then in self._halted.items() if pid not in children_before]
         return any(self._listed - then > _HUNG_LOAD_S for then in since)
@@ -184,7 +185,7 @@ class HealthMonitor:
         )
 
     def _kill_if_hung(self, report: LoadReport, watch: _StubWatch, beat: int) -> None:
-        status = _status(report.stub_pid)
+        status = process_status(report.stub_pid)
         watch.stopped_s = watch.stopped_s + self._tick_s if status == psutil.STATUS_STOPPED else 0.0
         if beat != watch.beat or status == psutil.STATUS_TRACING_STOP:
             watch.beat, watch.silent_s = beat, 0.0
@@ -210,7 +211,7 @@ class HealthMonitor:
         queries, asked = self._server.queries, time.monotonic()
         if (served := queries.served_models()) is not None:
             self._note_served(asked, served)
-        debugged = _status(self._root.pid) == psutil.STATUS_TRACING_STOP
+        debugged = process_status(self._root.pid) == psutil.STATUS_TRACING_STOP
         if served is not None or debugged or queries.has_metrics() or queries.is_healthy("live"):
             self._answered = self._clock
 
@@ -223,13 +224,6 @@ class HealthMonitor:
 
 def _uptime_s(report: LoadReport) -> float:
     return time.monotonic() - report.started
-
-
-def _status(pid: int) -> str:
-    try:
-        return psutil.Process(pid).status()
-    except psutil.NoSuchProcess:
-        return psutil.STATUS_DEAD
 
 
 def _describe_death(pid: int) -> str:

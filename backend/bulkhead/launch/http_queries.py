@@ -1,4 +1,4 @@
-"""What a launcher asks its own tritonserver over HTTP. A query that gets no answer gives None."""
+"""What a launcher asks its own children over HTTP. A query that gets no answer gives None."""
 
 import contextlib
 import http.client
@@ -7,6 +7,17 @@ from collections.abc import Mapping
 from typing import Any
 
 _TIMEOUT_S = 2.0
+
+
+def ask(address: str, method: str, path: str, headers: Mapping[str, str]) -> tuple[int, bytes] | None:
+    """The answer's status and body."""
+    with contextlib.closing(http.client.HTTPConnection(address, timeout=_TIMEOUT_S)) as connection:
+        try:
+            connection.request(method, path, headers=dict(headers))
+            response = connection.getresponse()
+            return response.status, response.read()
+        except (OSError, http.client.HTTPException):
+            return None
 
 
 class HttpQueries:
@@ -37,10 +48,5 @@ class HttpQueries:
         return None if body is None else json.loads(body.decode(errors="replace"))
 
     def _ask(self, address: str, method: str, path: str) -> bytes | None:
-        with contextlib.closing(http.client.HTTPConnection(address, timeout=_TIMEOUT_S)) as connection:
-            try:
-                connection.request(method, path, headers=dict(self._headers))
-                response = connection.getresponse()
-                return response.read() if response.status == 200 else None
-            except (OSError, http.client.HTTPException):
-                return None
+        status, body = ask(address, method, path, self._headers) or (None, None)
+        return body if status == 200 else None

@@ -21,7 +21,7 @@ from bulkhead.launch.http_queries import HttpQueries
 from bulkhead.launch.installation import find_tritonserver
 from bulkhead.launch.layout import make_backend_directory, write_model
 from bulkhead.launch.ports import claim_ports, reachable
-from bulkhead.launch.process_scope import ProcessScope, await_exit, is_alive
+from bulkhead.launch.process_scope import ProcessScope, await_exit, process_status
 from bulkhead.server.control import control_mode
 from bulkhead.server.launcher_channel import FOLDER_VARIABLE, HealNotice, LauncherChannel, LoadReport
 
@@ -349,7 +349,4 @@ def _name(process: psutil.Process) -> str:
 
 
 def _is_running(pid: int) -> bool:
-    try:
-        return is_alive(psutil.Process(pid))
-    except psutil.NoSuchProcess:
-        return False
+    return process_status(pid) not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
