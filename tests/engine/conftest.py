@@ -42,6 +42,16 @@ def cramped(start):
         yield engine
 
 
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    """An injector for engines that a whole module shares."""
+    injector = FaultInjector(tmp_path_factory.mktemp("faults"))
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in injector.env.items():
+            patch.setenv(name, value)
+        yield injector
+
+
 @pytest.fixture
 def injector(tmp_path, monkeypatch):
     (tmp_path / "injector").mkdir()

@@ -9,7 +9,6 @@ import tokenizers
 from bulkhead import Chat, Engine, SamplingParams
 from bulkhead.errors import Cancelled, InvalidArgument, Unsupported
 from bulkhead.polling import wait_until
-from tests.fault_injection import FaultInjector
 from tests.models.families.vision import MODELS
 from tests.pictures import file_of, noise, question, with_images
 
@@ -17,15 +16,6 @@ PARAMS = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0
 # It drops a content that is a string, as SmolVLM's first template does.
 TEMPLATE = """{% for message in messages %}{% for part in message.content %}
 {%- if part.type == 'image' %}<image>{% else %}{{ part.text }}{% endif %}{% endfor %}{% endfor %}"""
-
-
-@pytest.fixture(scope="module")
-def faults(tmp_path_factory):
-    injector = FaultInjector(tmp_path_factory.mktemp("faults"))
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in injector.env.items():
-            patch.setenv(name, value)
-        yield injector
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,6 @@ from bulkhead.polling import wait_until
 from bulkhead.resume import DeliveredSample
 from tests.checkpoints import EOS, write_adapter, write_checkpoint
 from tests.engine.workloads import Listener, random_prompt
-from tests.fault_injection import FaultInjector
 from tests.models.editing import edit_weights
 from tests.models.families import MODELS
 from tests.pictures import noise, with_images
@@ -72,15 +71,6 @@ def pair(folder, first, second):
             pool.submit(Engine, other, max_model_len=SHORT, **common, **second),
         ]
         yield [stack.enter_context(engine.result()) for engine in starting]
-
-
-@pytest.fixture(scope="module")
-def faults(tmp_path_factory):
-    injector = FaultInjector(tmp_path_factory.mktemp("faults"))
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in injector.env.items():
-            patch.setenv(name, value)
-        yield injector
 
 
 @pytest.fixture(scope="module")
