@@ -2,7 +2,9 @@
 
 import pytest
 
-from bulkhead.client.failover import MAX_CRASHES
+from bulkhead.client.cards import ModelCard
+from bulkhead.client.failure_history import MAX_CRASHES
+from bulkhead.client.replicas import ReplicaTable
 from bulkhead.errors import BulkheadError, InvalidArgument, Unavailable
 from bulkhead.gateway.api_errors import api_error_for
 from tests.client.simulated_replicas import (
@@ -315,3 +317,17 @@ def test_request_finds_the_pod_that_replaces_its_own(open_at_the_kill):
     stream = stream if open_at_the_kill else world.submit()
     world.run(6)
     assert stream.is_whole and stream.visited[-1] == "b"
+
+
+@pytest.mark.parametrize(
+    ("uptime_s", "is_known"), [(60.1, True), (3.0, False), (500.0, False), (None, False)]
+)
+def test_tensors_are_known_only_of_the_copy_that_gave_them(uptime_s, is_known):
+    table, card = ReplicaTable("a:1"), ModelCard("ready", uptime_s=uptime_s)
+    (replica,) = table.replicas("llm")
+    assert replica.with_known_tensors(card, 100) is None
+    table.is_known_since(replica, 100)
+    table.start_probes(100)
+    table.report(replica, ModelCard("ready", uptime_s=10, inputs=frozenset({"resume"})), 100)
+    known = replica.with_known_tensors(card, 150)
+    assert (known and known.inputs) == ({"resume"} if is_known else None)

@@ -11,12 +11,16 @@ import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from unittest.mock import Mock
 
 import openai
 import psutil
 import pytest
 
 from bulkhead.client import AsyncClient, Client, Request, fetch_metrics
+from bulkhead.client.cards import ModelCard
+from bulkhead.client.replicas import ReplicaTable
+from bulkhead.client.wire import Connection
 from bulkhead.errors import Cancelled, NotFound
 from bulkhead.launch import write_model
 from tests.checkpoints import write_checkpoint
@@ -218,6 +222,23 @@ def test_name_is_resolved_and_a_model_that_no_replica_has_is_not_found(servers, 
         assert client.embed(["a", "b"]) == asyncio.run(ask("llm"))
     with pytest.raises(NotFound, match="unknown model"):
         asyncio.run(ask("third"))
+
+
+def test_a_probe_of_a_known_copy_does_not_ask_for_its_tensors(servers, monkeypatch):
+    report, metadata = Mock(wraps=ReplicaTable.report), Mock(wraps=Connection.metadata)
+    monkeypatch.setattr(ReplicaTable, "report", lambda *arguments: report(*arguments))
+    monkeypatch.setattr(Connection, "metadata", lambda *arguments: metadata(*arguments))
+
+    async def ask_until_spared(calls):
+        async with AsyncClient(servers[1].grpc_address) as client:
+            while report.call_count - metadata.call_count < calls:
+                await client.embed(["a"])
+
+    with Client(servers[1].grpc_address) as client:
+        wait_until(lambda: client.embed(["a"]) and report.call_count > metadata.call_count)
+    asyncio.run(asyncio.wait_for(ask_until_spared(report.call_count + 1), 60))
+    cards = [call.args[2] for call in report.call_args_list if isinstance(call.args[2], ModelCard)]
+    assert cards and all(card.can_resume for card in cards)
 
 
 def test_streams_leave_a_replica_that_is_frozen_and_one_that_is_stopped(servers, undisturbed):

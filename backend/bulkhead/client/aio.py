@@ -162,7 +162,9 @@ class Monitor:
             if shows_no_model(responses := [response async for response in call]):
                 await connection.ping(PROBE_TIMEOUT_S)
             card = read_card(responses)
-            result = with_tensors(card, await connection.metadata(replica.model, PROBE_TIMEOUT_S))
+            result = replica.with_known_tensors(card, time.monotonic()) or with_tensors(
+                card, await connection.metadata(replica.model, PROBE_TIMEOUT_S)
+            )
         except Exception as cause:
             result = call_error(cause, replica.address)
         self.table.report(replica, result, time.monotonic())

@@ -20,6 +20,8 @@ TICK_S = 0.2
 LOOKUP_S = 3.0
 RESUME_TIMEOUT_S = 300.0
 SILENCE_TIMEOUT_S = 5.0
+_SAME_START_S = 1.0
+"""A model takes longer to load, so cards whose uptimes agree this closely are of one copy."""
 _NO_ANSWER = card_for(DeadlineExceeded(""))
 
 
@@ -57,6 +59,14 @@ class Replica:
     """When the last probe that has ended was sent."""
     reported_at: float = -math.inf
 
+    def with_known_tensors(self, card: ModelCard, now: float) -> ModelCard | None:
+        """A copy's tensors never change. None if this card, just read, may be of a new copy."""
+        known, uptime_s = self.described, card.uptime_s
+        if not known or uptime_s is None or abs(now - uptime_s - self.started_after) > _SAME_START_S:
+            return None
+        card.inputs, card.outputs = known.inputs, known.outputs
+        return card
+
     def refusal(self) -> BulkheadError:
         """Why it takes no request."""
         reason = f"the model {values.show(self.model)} at {self.address} is {self.card.state}"
@@ -87,6 +97,13 @@ class ReplicaTable:
         self._replicas: dict[str, dict[str, Replica]] = {}
         self._looking_up = self._lookup_wanted = False
         self._looked_up_at = self._ticked_at = -math.inf
+
+    def always_probe(self) -> None:
+        self.probes = True
+
+    def limit_resume_timeout(self, timeout_s: float) -> None:
+        """It holds for open requests too."""
+        self.resume_timeout_s = min(self.resume_timeout_s, timeout_s)
 
     @property
     def addresses(self) -> list[str]:
@@ -126,6 +143,12 @@ class ReplicaTable:
         """Whether a probe sent since then has ended. If not, one becomes due."""
         replica.wanted |= replica.asked_at < since
         return replica.known_at >= since
+
+    def is_reported_since(self, replica: Replica, since: float) -> bool:
+        """Whether a probe has ended since then, whenever it was sent. If not, one runs or becomes due."""
+        reported = replica.reported_at >= since
+        replica.wanted |= not (reported or replica.probing)
+        return reported
 
     def are_names_known_since(self, since: float) -> bool:
         """The same for the addresses of names, which stay good for `LOOKUP_S`."""

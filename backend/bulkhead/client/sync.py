@@ -223,7 +223,10 @@ class _Monitor:
             call = connection.infer((describe_request(replica.model), b""), timeout=PROBE_TIMEOUT_S)
             if shows_no_model(responses := list(call)):
                 connection.ping(PROBE_TIMEOUT_S)
-            result = with_tensors(read_card(responses), connection.metadata(replica.model, PROBE_TIMEOUT_S))
+            card = read_card(responses)
+            result = replica.with_known_tensors(card, time.monotonic()) or with_tensors(
+                card, connection.metadata(replica.model, PROBE_TIMEOUT_S)
+            )
         except Exception as cause:
             result = call_error(cause, replica.address)
         with self.changed:

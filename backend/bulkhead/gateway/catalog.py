@@ -47,7 +47,7 @@ class Catalog:
         """With no names in `only`, it lists every Bulkhead model that it discovers."""
         self._monitor, self._table = client.monitor, client.monitor.table
         # Even a request that is not resumed must not wait for a dead stub.
-        self._table.probes = True
+        self._table.always_probe()
         self._models, self._discovers = set(only), not only
         self._discoveries: dict[str, _Discovery] = {}
 
@@ -116,9 +116,7 @@ class Catalog:
         table, since = self._table, time.monotonic() - _CACHE_S
         while True:
             replicas, now = table.replicas(model), time.monotonic()
-            late = [replica for replica in replicas if replica.reported_at < since]
-            for replica in late:
-                replica.wanted |= not replica.probing
+            late = [replica for replica in replicas if not table.is_reported_since(replica, since)]
             served = any(table.is_healthy(replica) for replica in replicas if replica not in late)
             if all(
                 replica.probing

@@ -61,8 +61,7 @@ def run(
             def stop(timeout_s: float) -> None:
                 middleware.refuse_new_requests()
                 # Under `serve`, a server that goes down now is not started again.
-                table = client.monitor.table
-                table.resume_timeout_s = min(table.resume_timeout_s, _DRAINING_WAIT_S)
+                client.monitor.table.limit_resume_timeout(_DRAINING_WAIT_S)
                 tasks.append(asyncio.create_task(drain(timeout_s)))
 
             loop = asyncio.get_running_loop()
