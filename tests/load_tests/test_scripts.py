@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 LOAD_TESTS = Path(__file__).parents[2] / "load_tests"
 
 
@@ -66,3 +68,10 @@ def test_a_mixtures_token_is_charged_only_for_its_own_experts():
     ran = run("model_bandwidth.py", "qwen3_moe", "--rounds=1")
     # The speed decides the exit status, and depends on the machine.
     assert "| qwen3_moe | 0.49 B | 277 MB |" in ran.stdout, ran.stderr
+
+
+@pytest.mark.exhaustive
+def test_the_default_errs_less_than_float16_and_more_than_float32(tiny_llama):
+    ran = run("int16_error.py", "--models", tiny_llama, "--tokens=40")
+    errors = [float(line.split(": ")[1].split()[0]) for line in ran.stdout.splitlines()[1:]]
+    assert ran.returncode == 0 and errors[1] < errors[0] < errors[2], ran.stderr
