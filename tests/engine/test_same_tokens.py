@@ -52,11 +52,18 @@ def test_chunked_and_preempted(cramped, alone):
     assert cramped.stats().preemptions > before
 
 
-def test_in_float32_whatever_the_batch_and_the_chunks(start):
+@pytest.fixture(scope="module")
+def in_float32(start):
+    """The results of each request alone, and of all together."""
     with start(dtype="float32", max_num_batched_tokens=40, enable_prefix_caching=False) as engine:
         each = zip(PROMPTS, PARAMS, strict=True)
         apart = essence(engine.generate(prompt, params, progress=False)[0] for prompt, params in each)
-        assert run_mixed(engine) == apart
+        return apart, run_mixed(engine)
+
+
+def test_in_float32_whatever_the_batch_and_the_chunks(in_float32):
+    apart, together = in_float32
+    assert together == apart
 
 
 def test_with_draft_tokens(start, engine, alone):
@@ -93,12 +100,12 @@ def test_on_two_stages_with_preemption_cancellation_and_a_frozen_stage(start, al
     assert stats.free_kv_blocks == stats.kv_blocks
 
 
-def test_on_two_stages_of_two_ranks_near_ties_aside(start, alone):
-    with start(pipeline_parallel_size=2, tensor_parallel_size=2, num_kv_blocks=10) as engine:
+def test_on_two_stages_of_two_ranks_near_ties_aside(start, in_float32):
+    with start(pipeline_parallel_size=2, tensor_parallel_size=2, num_kv_blocks=10, dtype="float32") as engine:
         doomed = submit(engine, [1, 2, 3], max_tokens=150, ignore_eos=True)
         assert doomed.begun.wait(60)
         engine.abort(doomed.id)
-        assert tokens_of(run_mixed(engine)) == tokens_of(alone)
+        assert tokens_of(run_mixed(engine)) == tokens_of(in_float32[0])
         assert engine.stats().preemptions > 0
 
 

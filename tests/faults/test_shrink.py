@@ -19,6 +19,9 @@ from tests.models.families.vision import IMAGE_TOKEN
 from tests.pictures import noise
 from tests.servers import wait_until, wait_until_gone
 
+EXACT = {"dtype": "float32"}
+"""In int16 each rank rounds its own part, so other ranks would tip a close choice far more often."""
+
 
 def shared_memory(pids):
     """The inodes of the weights, caches, boards and collectives' buffers that these processes map."""
@@ -28,7 +31,7 @@ def shared_memory(pids):
 
 def test_three_ranks_go_on_as_two_and_a_reload_gives_three(tmp_path, tiny_llama):
     settings = {"tensor_parallel_size": 3, "min_tensor_parallel_size": 2, "num_kv_blocks": 64}
-    with FaultServer(tmp_path, tiny_llama, **settings) as server:
+    with FaultServer(tmp_path, tiny_llama, **settings, **EXACT) as server:
         undisturbed, stub = server.run_streams(), server.stub()
         # Rank 0 also has the rendezvous' port and the collectives' memory.
         wedged = server.rank_pids()[0]
@@ -79,7 +82,10 @@ def test_states_adapters_and_images_go_on_as_far_as_the_memory_allows(tmp_path, 
         for name in (None, "a", None, None)
     ]
 
-    with Engine(folder, worker_cls=worker, **settings) as engine, ThreadPoolExecutor(1) as background:
+    with (
+        Engine(folder, worker_cls=worker, **settings, **EXACT) as engine,
+        ThreadPoolExecutor(1) as background,
+    ):
         engine.add_lora("a", write_adapter(tmp_path / "adapter", folder, 1, target_modules=["q_proj"]))
 
         def generate():

@@ -14,7 +14,7 @@ from tests.servers import wait_until, wait_until_gone
 from tests.supervisor.hosts.ray.engine_process import PROMPTS, TOKENS, EngineProcess
 from tests.supervisor.hosts.ray.namespaces import Cluster, skip_reason
 
-SMALL = {"device": "cpu", "threads": 1, "max_num_seqs": 4, "num_kv_blocks": 64}
+SMALL = {"device": "cpu", "dtype": "float32", "threads": 1, "max_num_seqs": 4, "num_kv_blocks": 64}
 TELLING_WORKER = """
 import os, pathlib, socket
 from bulkhead.worker.worker import Worker
