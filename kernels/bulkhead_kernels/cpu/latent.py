@@ -2,18 +2,21 @@
 
 All heads read the same cached rows, so vectors run along the heads, and a cached number is repeated across
 the lanes. The cache can then keep each position's row together, which a selection needs, and the softmax has
-no sum across lanes. A task is some heads of one token, so no result depends on the other tokens.
+no sum across lanes. A job is some heads of one token, so no result depends on the other tokens. If jobs are
+too few for the threads, each part of a context is a task.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from bulkhead_kernels.cpu.context_parts import PARTS, TASKS_PER_THREAD, ContextParts
 from bulkhead_kernels.cpu.functions import LOG2_E, exp2
 from bulkhead_kernels.cpu.gemm import TASK_ROWS, accumulate, multiply_strip
 from bulkhead_kernels.cpu.native import e4m3
-from bulkhead_kernels.cpu.native.flow import loop, spans, unrolled
+from bulkhead_kernels.cpu.native.flow import leave, loop, spans, unrolled, when
 from bulkhead_kernels.cpu.native.launch import Launch
 from bulkhead_kernels.cpu.native.memory import CACHE_LINE, Pointer, local
+from bulkhead_kernels.cpu.native.target import CpuTarget
 from bulkhead_kernels.cpu.native.values import (
     F32,
     I32,
@@ -27,6 +30,7 @@ from bulkhead_kernels.cpu.native.values import (
     minimum,
     select,
     target,
+    value,
     vector,
 )
 from bulkhead_kernels.cpu.paging import scale_of
@@ -38,6 +42,7 @@ TILE = 6
 CHUNK = 8 * TILE
 """Positions that are widened to float32 at a time."""
 
+_STRIPE = 5 * CHUNK
 _UNROLL = 2
 _SPARE_REGISTERS = 4
 _LOWEST = -3e38
@@ -156,10 +161,15 @@ def rotate_and_store(
                 )
 
 
-def head_lanes(heads: int) -> int:
+def head_lanes(heads: int, machine: CpuTarget | None = None) -> int:
     """How many heads a tile has: whole vectors."""
-    lanes = target().lanes
-    return min(target().tile_vectors(TILE, _SPARE_REGISTERS), -(-heads // lanes)) * lanes
+    machine = machine or target()
+    return min(machine.tile_vectors(TILE, _SPARE_REGISTERS), -(-heads // machine.lanes)) * machine.lanes
+
+
+def slot_size(latent_size: int, width: int) -> int:
+    """Each part has a row for each element, then one of the weights' sums, and one of the highest scores."""
+    return PARTS * (latent_size + 2) * width
 
 
 def transpose_heads(
@@ -208,6 +218,8 @@ def attention(
     positions: Pointer,
     rows: Pointer,
     tables: Pointer,
+    finished: Pointer,
+    slots: Pointer,
     *,
     block_size: int,
     key_size: int,
@@ -215,23 +227,39 @@ def attention(
     heads: int,
     sparse: bool,
 ) -> None:
+    """`finished` and `slots` have `TASKS_PER_THREAD` rows a thread. `finished` is zero before and after."""
+
+    def length_of(token: Value) -> Value:
+        return minimum(positions[token] + 1, top_k) if sparse else positions[token] + 1
+
     width, size = head_lanes(heads), latent_size + key_size
     groups, columns = -(-heads // width), range(0, width, target().lanes)
-    task = launch.task(launch.tokens * groups)
-    token, first_head = task // groups, task % groups * width
+    jobs, pieces = launch.tokens * groups, Variable(1)
+    with when((launch.threads > 1) & (jobs < TASKS_PER_THREAD * launch.threads)):
+        for token in loop(0, launch.tokens):
+            pieces.set(maximum(pieces, ContextParts(value(0), length_of(token) - 1, _STRIPE).count))
+    task, split = launch.task(jobs * pieces), pieces > 1
+    job, piece = task // pieces, task % pieces
+    token, first_head = job // groups, job % groups * width
+    length = length_of(token)
+    parts = ContextParts(value(0), length - 1, _STRIPE)
+    with when(piece >= parts.count):
+        leave()
     mine, table = minimum(heads - first_head, width), tables.row(rows[token])
     keys, latents = (
         Paged(cached_keys, key_size, table, block_size),
         Paged(cached_latents, latent_size, table, block_size),
     )
-    length = minimum(positions[token] + 1, top_k) if sparse else positions[token] + 1
 
     def position(index: Value) -> Value:
         inside = minimum(index, length - 1)
         return selection.row(token)[inside] if sparse else inside
 
-    queries, outputs = local(size, width), local(latent_size, width)
-    cached, scores = local(CHUNK, size), local(CHUNK, width)
+    def softmax(index: Value) -> Pointer:
+        slot = slots.row(select(split, job, launch.thread))
+        return replace(slot + index * (slot_size(latent_size, width) // PARTS), stride=width)
+
+    queries, cached, scores = local(size, width), local(CHUNK, size), local(CHUNK, width)
     absorbed, rotated = (
         absorbed.row(token) + first_head * latent_size,
         rotated.row(token) + first_head * head_stride,
@@ -248,35 +276,63 @@ def attention(
         key_size,
         lambda head, at: rotated[head * head_stride + at] * scale,
     )
-    for at in loop(0, latent_size * width, target().lanes):
-        outputs.store(at, 0.0)
-    peaks, masses = [Variable(vector(_LOWEST)) for _ in columns], [Variable(vector(0.0)) for _ in columns]
 
-    for chunk in loop(0, length, CHUNK):
-        count = minimum(length - chunk, CHUNK)
-        for first in loop(0, count, TILE):
-            # A short tile repeats the last position, and those scores are never read.
-            for n in loop(first, first + TILE):
-                latents.widen(cached.row(n), position(chunk + n))
-                keys.widen(cached.row(n) + latent_size, position(chunk + n))
-                latents.prefetch(position(chunk + n + TILE))
-                keys.prefetch(position(chunk + n + TILE))
-            for offset, totals in enumerate(score_tile(cached.row(first), queries, size, width)):
-                for column, total in zip(columns, totals, strict=True):
-                    scores.row(first + offset).store(column, total)
-        decays = [
-            _weigh(scores + column, count, peak, mass)
-            for column, peak, mass in zip(columns, peaks, masses, strict=True)
-        ]
-        for element, height in _element_tiles(latent_size):
-            _mix(outputs.row(element), height, decays, cached + element, scores, count)
+    for index in loop(piece, select(split, piece + 1, parts.count)):
+        outputs = softmax(index)
+        for at in loop(0, latent_size * width, target().lanes):
+            outputs.store(at, 0.0)
+        peaks, masses = [Variable(vector(_LOWEST)) for _ in columns], [Variable(vector(0.0)) for _ in columns]
+        for chunk in _chunks(parts.start(index), length):
+            count = minimum(length - chunk, CHUNK)
+            for first in loop(0, count, TILE):
+                # A short tile repeats the last position, and those scores are never read.
+                for n in loop(first, first + TILE):
+                    latents.widen(cached.row(n), position(chunk + n))
+                    keys.widen(cached.row(n) + latent_size, position(chunk + n))
+                    latents.prefetch(position(chunk + n + TILE))
+                    keys.prefetch(position(chunk + n + TILE))
+                for offset, totals in enumerate(score_tile(cached.row(first), queries, size, width)):
+                    for column, total in zip(columns, totals, strict=True):
+                        scores.row(first + offset).store(column, total)
+            decays = [
+                _weigh(scores + column, count, peak, mass)
+                for column, peak, mass in zip(columns, peaks, masses, strict=True)
+            ]
+            for element, height in _element_tiles(latent_size):
+                _mix(outputs.row(element), height, decays, cached + element, scores, count)
+        for column, peak, mass in zip(columns, peaks, masses, strict=True):
+            outputs.row(latent_size).store(column, mass)
+            outputs.row(latent_size + 1).store(column, peak)
 
-    for column, mass in zip(columns, masses, strict=True):
-        scores.store(column, gain / mass)
+    # Of the tasks that share a context, the last to get here merges its parts.
+    with when(split):
+        with when((finished + job).atomic("add", 1) < parts.count - 1):
+            leave()
+        finished[job] = 0
+    outputs = softmax(value(0))
+    for column in loop(0, width, target().lanes):
+        for index in loop(1, parts.count):
+            _merge(outputs + column, softmax(index) + column, latent_size + 1)
+        scores.store(column, gain / outputs.row(latent_size).load(column))
     for head in loop(0, mine):
         result, factor = out.row(token) + (first_head + head) * latent_size, scores[head]
         for element in loop(0, latent_size):
             result[element] = outputs.row(element)[head] * factor
+
+
+def _chunks(start: Value, length: Value) -> Iterator[Value]:
+    """Loop over those of the part that begins at `start`."""
+    for stripe in loop(start, length, PARTS * _STRIPE):
+        yield from loop(stripe, minimum(stripe + _STRIPE, length), CHUNK)
+
+
+def _merge(total: Pointer, part: Pointer, sums: int) -> None:
+    """Add a vector of heads' sums over one part to `total`. The row after the sums has the highest scores."""
+    peak = maximum(total.row(sums).load(), part.row(sums).load())
+    decay, weight = (exp2(each.row(sums).load() - peak) for each in (total, part))
+    total.row(sums).store(0, peak)
+    for row in loop(0, sums):
+        total.row(row).store(0, fma(part.row(row).load(), weight, total.row(row).load() * decay))
 
 
 def _weigh(scores: Pointer, count: Value, peak: Variable, mass: Variable) -> Value:

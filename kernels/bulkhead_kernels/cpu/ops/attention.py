@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.cpu import attention, paging, split_norm
+from bulkhead_kernels.cpu.attention_plan import Task, plan_tasks
+from bulkhead_kernels.cpu.context_parts import PARTS, TASKS_PER_THREAD
 from bulkhead_kernels.cpu.native.launch import Argument
 from bulkhead_kernels.cpu.ops.base import CpuOps, norm_arguments
 from bulkhead_kernels.cpu.shapes import expect
@@ -100,22 +102,22 @@ class CpuAttentionOps(CpuOps, AttentionKernels):
         expect((tokens, sharing * kv_width), out, queries)
         expect((sharing * cache.kv_heads,), sinks)
         expect((tokens,), last_seen, dtype=torch.int32)
+        geometry, cached = _geometry(cache), _cache_arguments(cache, batch, tokens)
+        last_seen = batch.positions if last_seen is None else last_seen
+        shared = TASKS_PER_THREAD * self.threads
+        tasks = tokens * cache.kv_heads + shared * PARTS
+        plan = self._buffer("attention plan", 1 + tasks, len(Task._fields), dtype=torch.int32)
+        unfinished = self._buffer("unfinished parts", shared, dtype=torch.int64)
+        slots = self._buffer("attention parts", self.threads + shared, attention.slot_size(geometry, sharing))
         self._launch(
-            attention.attention,
-            tokens,
-            out,
-            queries,
-            *_cache_arguments(cache, batch, tokens),
-            float(scale),
-            window,
-            float(soft_cap),
-            sinks,
-            batch.positions if last_seen is None else last_seen,
-            geometry=_geometry(cache),
-            sharing=sharing,
-            capped=bool(soft_cap),
-            chunked=chunked and window > 0,
-        )
+            plan_tasks, tokens, plan, unfinished, batch.positions, batch.rows, last_seen, window,
+            int(chunked), cache.kv_heads, sharing,
+        )  # fmt: skip
+        self._launch(
+            attention.attention, tokens, out, queries, *cached, float(scale), window, int(chunked),
+            float(soft_cap), sinks, last_seen, plan, unfinished, slots,
+            geometry=geometry, sharing=sharing, capped=bool(soft_cap),
+        )  # fmt: skip
 
     def sum_squares(self, out: Tensor, x: Tensor, factor: float) -> None:
         tokens, width = x.shape

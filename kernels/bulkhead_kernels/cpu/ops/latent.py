@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.cpu import indexer, latent, panels
+from bulkhead_kernels.cpu.context_parts import TASKS_PER_THREAD
 from bulkhead_kernels.cpu.ops.base import CpuOps, norm_arguments
 from bulkhead_kernels.cpu.shapes import expect
 from bulkhead_kernels.interface.latent import LatentKernels
@@ -75,9 +76,12 @@ class CpuLatentOps(CpuOps, LatentKernels):
         expect((tokens, heads * latent_size), out, absorbed)
         expect((tokens, heads, cache.head_size), rotated)
         expect((tokens, top_k), selection, dtype=torch.int32)
+        jobs, width = TASKS_PER_THREAD * self.threads, latent.head_lanes(heads, self._target)
+        finished = torch.zeros(jobs, dtype=torch.int64, device=self.device)
+        slots = self._buffer("attention parts", jobs, latent.slot_size(latent_size, width))
         self._launch(
             latent.attention, tokens, out, absorbed, rotated, rotated.stride(1), float(scale),
-            selection, top_k, *_tensors(cache), *_places(batch, tokens), **_sizes(cache),
+            selection, top_k, *_tensors(cache), *_places(batch, tokens), finished, slots, **_sizes(cache),
             latent_size=latent_size, heads=heads, sparse=selection is not None,
         )  # fmt: skip
 
