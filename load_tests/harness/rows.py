@@ -31,7 +31,7 @@ class Row:
 
 
 UNITS = {"tokens_per_s": "tokens/s", "first_token_ms": "ms", "resident_mb": "MB", "start_s": "s"}
-_LOADS = {"1": Workload(1, 3), "8": Workload(8, 8), "32": Workload(32, 32)}
+_LOADS = {"1": Workload(1, 2), "8": Workload(8, 8), "32": Workload(32, 32)}
 _NO_LOSS = Goal("no loss beyond the noise")
 
 
@@ -67,7 +67,7 @@ ROWS = {
     ),
     "draft-1": Row(
         "The largest model with a draft model against without, 1 stream",
-        Workload(1, 2, kind="chat"),
+        Workload(1, 1, kind="chat"),
         "drafted-largest",
         ["largest"],
         _at_least(1.8),

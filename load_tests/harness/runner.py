@@ -84,6 +84,8 @@ def run_rows(
             runs: dict[str, list[Run]] = {name: [] for name in names}
             for number, turns in groupby(alternate(names, rounds), key=itemgetter(0)):
                 needed = {name for row in group.values() for name in (row.system, *_contenders(row, runs))}
+                for name in set(names) - needed:
+                    systems[name].stop()
                 order = {name: systems[name] for _, name in turns if name in needed}
                 for name, run in run_round(order, load, factory, f"{seed} {index}", log, number).items():
                     runs[name].append(run)

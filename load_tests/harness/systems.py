@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -69,7 +70,7 @@ class System:
         async def run() -> LoadResult:
             async with self.target.connect():
                 driver = LoadGenerator(self.target)
-                await driver.warm_up(BenchRequest(requests[0].prompt[-8:], 2))
+                await driver.warm_up(_shortened(requests[0]))
                 return await driver.run_concurrent(requests, streams)
 
         return asyncio.run(run())
@@ -158,11 +159,13 @@ class LlamaServer(System):
 class PipedSystem(System):
     """A process with no server, which answers each line of JSON with one."""
 
-    def ask(self, question: object) -> bytes:
+    def ask(self, requests: Sequence[BenchRequest], streams: int) -> bytes:
         assert self.tree and self.tree.process.stdin
-        self.tree.process.stdin.write(msgspec.json.encode(question) + b"\n")
-        self.tree.process.stdin.flush()
-        return self.read()
+        for question in (([_shortened(requests[0])], 1), (requests, streams)):
+            self.tree.process.stdin.write(msgspec.json.encode(question) + b"\n")
+            self.tree.process.stdin.flush()
+            answer = self.read()
+        return answer
 
     def read(self) -> bytes:
         assert self.tree and self.tree.process.stdout
@@ -182,7 +185,7 @@ class BareEngine(PipedSystem):
         self.measure([BenchRequest([1, 2], 2)], 1)
 
     def measure(self, requests: Sequence[BenchRequest], streams: int) -> LoadResult:
-        return msgspec.json.decode(self.ask((requests, streams)), type=LoadResult)
+        return msgspec.json.decode(self.ask(requests, streams), type=LoadResult)
 
 
 class OpenVino(PipedSystem):
@@ -194,10 +197,9 @@ class OpenVino(PipedSystem):
     def start(self) -> None:
         self.tree = ProcessTree(self._command, piped=True)
         self.version = f"OpenVINO GenAI {json.loads(self.read()).partition('-')[0]}"
-        self.measure([BenchRequest([1, 2], 2)], 1)
 
     def measure(self, requests: Sequence[BenchRequest], streams: int) -> LoadResult:
-        seconds, lengths = json.loads(self.ask((requests, streams)))
+        seconds, lengths = json.loads(self.ask(requests, streams))
         if lengths != (wanted := [request.answer_tokens for request in requests]):
             raise Unavailable(f"OpenVINO GenAI answered with {lengths} tokens, not {wanted}")
         answered = [(0.0, Reply([seconds], answer_tokens=length)) for length in lengths]
@@ -212,6 +214,11 @@ def paced(worker: str) -> dict[str, Any]:
         "max_num_batched_tokens": 8192,
         "device": "cpu",
     }
+
+
+def _shortened(request: BenchRequest) -> BenchRequest:
+    """Warms a system up before each run. It is too short to leave anything in a prefix cache."""
+    return replace(request, prompt=request.prompt[-8:], answer_tokens=2)
 
 
 def _is_up(port: int, path: str) -> bool:
