@@ -77,14 +77,17 @@ class SimulatedRunner:
     def load_adapter(self, load):
         self._adapters[load.slot] = load.modules[0].scale
 
-    def begin(self, step):
-        """All that a lost step does: it leaves garbage wherever it was to write."""
+    def update(self, step):
         for new in step.new_sequences:
             self._add_row(new)
         for tables, memory in self._tables if step.new_blocks else ():
             cells, pages = tables.changes(step.new_blocks)
             assert 0 not in pages and len(set(cells)) == len(cells)
             memory[cells] = pages
+
+    def begin(self, step):
+        """All that a lost step does: it leaves garbage wherever it was to write."""
+        self.update(step)
         for row, first, count in zip(step.rows, step.positions, step.num_scheduled_tokens, strict=True):
             for layer in self._paged:
                 self._cache.update(dict.fromkeys(self._places(layer, row, first, first + count), _GARBAGE))
@@ -120,13 +123,24 @@ class SimulatedRunner:
         output.pools = [_pooled(hidden[p.first :][: p.count], p) for p in step.pools]
         return parts, output
 
+    def guess(self, row, tokens, count):
+        """The tokens that will follow, for a proposer to spoil some of."""
+        row, cells = self._rows[row], [[] for _ in self._layers]
+        known, new = list(tokens), tokens
+        for _ in range(count):
+            *_, digest = digests(self._windows, new, self._adapters[row.adapter_slot], cells)
+            history = known if row.sampling.penalized else []
+            new = [self._sample(known[-1], digest, row.sampling, None, history)]
+            known += new
+        return known[len(tokens) :]
+
     def _add_row(self, new):
         sampling, history = new.sampling, list(new.history)
         if new.sibling is not None:
             sibling = self._rows[new.sibling]
             sampling.allowed_token_ids = sibling.sampling.allowed_token_ids
             history[:0] = sibling.history[: sampling.prompt_length]
-        self._rows[new.row] = _Row(sampling, new.adapter_slot, history)
+        self._rows[new.row] = _Row(sampling, new.adapter_slot, history if sampling.penalized else [])
 
     def _forward(self, row, first, tokens, source, targets):
         cells = [
@@ -145,6 +159,11 @@ class SimulatedRunner:
         if layer.window == RECURRENT:
             return [(layer.tensor, source)] if source else []
         return self._places(layer, row, _first_seen(first, layer.window), first)
+
+    def drafter_places(self, row, start, end):
+        """In the blocks of a layer with full attention, which the model must have."""
+        layer = next(layer for layer in self._paged if not layer.window)
+        return self._places(layer._replace(tensor="drafter"), row, start, end)
 
     def _places(self, layer, row, start, end):
         (_, tensor, table, mask), size = layer, self._block_size

@@ -84,7 +84,12 @@ def engines(tmp_path_factory, faults):
         "num_kv_blocks": 12,
         "max_num_batched_tokens": 23,
         "max_queued_tokens": 50_000,
-        "speculative_config": {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1},
+        "speculative_config": {
+            "method": "ngram",
+            "adaptive": False,
+            "num_speculative_tokens": 3,
+            "prompt_lookup_min": 1,
+        },
     }
     with pair(folder, common, common | cramped | faults.settings) as (first, second):
         for engine, own in zip((first, second), adapters, strict=True):

@@ -67,7 +67,9 @@ def test_in_float32_whatever_the_batch_and_the_chunks(in_float32):
 
 
 def test_with_draft_tokens(start, engine, alone):
-    with start(speculative_config={"method": "ngram", "prompt_lookup_min": 1}, max_num_seqs=3) as guessing:
+    with start(
+        speculative_config={"method": "ngram", "adaptive": False, "prompt_lookup_min": 1}, max_num_seqs=3
+    ) as guessing:
         assert run_mixed(guessing) == alone
         stops = SamplingParams(seed=1, max_tokens=99, allowed_token_ids=[64, 65], stop="aaab", logprobs=1)
         assert essence(guessing.generate("abab", stops)) == essence(engine.generate("abab", stops))

@@ -20,6 +20,7 @@ from bulkhead.supervisor import group_manager
 from bulkhead.supervisor.hosts.base import DeviceId, Hosts, RankDump, RankProcess, SpawnFailed
 from tests.cache_layouts import NO_WINDOWS, RECURRENT
 from tests.simulated_runner import SimulatedRunner, digests
+from tests.simulated_speculation import SimulatedSpeculation
 
 VOCABULARY, LENGTH, BLOCK = 50_000, 256, 16
 ORDINARY = range(1000, VOCABULARY)
@@ -90,6 +91,7 @@ class Rank(RankProcess):
         self._runner = SimulatedRunner(
             host.layers, *sizes, lambda token, digest, *rules: host.next_token(token, digest), host.cache
         )
+        self._run = self._runner.run
         self._loop.add_reader(self._line, self._read)
 
     def _read(self):
@@ -108,11 +110,15 @@ class Rank(RankProcess):
     def _begin(self):
         frame = self._frames[0]
         self._board = self._board._replace(begun=frame.number)
+        if isinstance(frame.command, messages.Inspect) and (
+            drafts := frame.command.settings.speculative_config
+        ):
+            self._run = SimulatedSpeculation(drafts).start(self._runner, self._host.cache)
         if not isinstance(frame.command, messages.Step):
             return self._answer(self._host.answer(frame.command))
         outcome, output = STEP_S, messages.StepOutput(0, [0])
         if frame.command.rows != [self._host.rows]:
-            parts, output = self._runner.run(frame.command)
+            parts, output = self._run(frame.command)
             outcome = self._host.outcome(parts)
         if outcome == "crash":
             self._timer = self._loop.call_later(STEP_S, self._die)

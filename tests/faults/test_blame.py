@@ -18,6 +18,7 @@ POISONS = ("crash", "hang", "raise", "late", "late stop", "rule", "samples")
 PAIR = ("left", "right")
 """Harmless alone."""
 SLOW_KINDS = ("slow", "slower", "slow samples")
+DRAFTS = {"method": "ngram", "adaptive": False}
 RESTARTS_WHEN_DEAD = 4
 RESTARTS_WHEN_FLAKY = 3 + 4
 """Both as docs/recovery.md states them, for the default `max_restarts`."""
@@ -343,7 +344,7 @@ def test_fault_in_verifying_drafts_is_repeated_with_them(tmp_path, sick, state_s
             await settle(engine)
             assert is_conviction(await client.send(engine))
 
-    _, failure = simulate(tmp_path, host, story, speculative_config={"method": "ngram"})
+    _, failure = simulate(tmp_path, host, story, speculative_config=DRAFTS)
     assert "the host is at fault" in failure.reason if sick else failure is None
 
 
@@ -368,7 +369,7 @@ def test_lost_drafts_are_repeated_although_others_arrive_for_the_spare_state_slo
         await asyncio.gather(*(other.send(engine) for _ in range(20)))
         assert (is_conviction(await sending), restarts(engine)) == (True, 4)
 
-    assert simulate(tmp_path, host, story, speculative_config={"method": "ngram"}, max_restarts=1)[1] is None
+    assert simulate(tmp_path, host, story, speculative_config=DRAFTS, max_restarts=1)[1] is None
 
 
 def test_lost_step_is_repeated_at_its_size_although_others_arrive(tmp_path):

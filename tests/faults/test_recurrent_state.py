@@ -18,7 +18,7 @@ LAYOUTS = {
     "qwen3_5_text": {"tensor_parallel_size": 2},
     "nemotron_h": {},
 }
-DRAFTS = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
+DRAFTS = {"method": "ngram", "adaptive": False, "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 _random = random.Random(0)
 
 

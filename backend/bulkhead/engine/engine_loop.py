@@ -9,8 +9,8 @@ from hashlib import blake2b
 
 from bulkhead.engine.core.capacity import Capacity
 from bulkhead.engine.core.denylist import DENIED_S, Denylist
+from bulkhead.engine.core.draft_planner import DraftPlanner
 from bulkhead.engine.core.engine_core import EngineCore
-from bulkhead.engine.core.interfaces import Proposer
 from bulkhead.engine.core.quarantine import Culprit, Quarantine
 from bulkhead.engine.core.scheduler import ScheduledSequence, Scheduler
 from bulkhead.engine.core.stats_collector import StatsCollector
@@ -26,7 +26,6 @@ from bulkhead.engine.lora.cache import AdapterSource
 from bulkhead.engine.lora.peft_files import AdapterFile
 from bulkhead.engine.outputs.output_processor import OutputProcessor
 from bulkhead.engine.request import RequestState
-from bulkhead.engine.speculation.ngram_proposer import NgramProposer
 from bulkhead.errors import BulkheadError, Cancelled, DeadlineExceeded
 from bulkhead.ipc.messages import Loaded
 from bulkhead.outputs import RequestOutput
@@ -70,9 +69,9 @@ class EngineLoop:
         config, length = model.scheduler_config, model.info.max_model_len
         self.scheduler = WholePromptScheduler(config, length) if model.sizes.is_encoder else Scheduler(config)
         speculation = settings.speculative_config
-        self.proposer: Proposer | None = None
+        self.drafts: DraftPlanner | None = None
         if speculation and "generate" in model.info.tasks:
-            self.proposer = NgramProposer(speculation, model.info.device)
+            self.drafts = DraftPlanner(speculation, config.step_tokens, config.stages)
         self._quarantine = Quarantine(
             self.scheduler,
             model.preprocessor.sampled_vocab_size,
@@ -94,7 +93,7 @@ class EngineLoop:
             self.scheduler,
             supervisor,
             self._quarantine,
-            self.proposer,
+            self.drafts,
             self._outputs,
             self._note_start,
             settings.pipeline_parallel_size,

@@ -114,6 +114,8 @@ class Drafting(Struct, array_like=True, frozen=True):
     step's token budget. A sequence that the pass does not bring to its end gets no drafts."""
     min_chance: float = 0.0
     """A further draft token is not worth its time if the draft so far is less likely than this to stand."""
+    repeats: bool = False
+    """The step repeats one that a fault lost, so a draft model takes as many passes as it needs."""
 
 
 class Step(Struct, tag=True, omit_defaults=True):
@@ -263,7 +265,7 @@ class Verified(Struct, array_like=True, gc=False):
 
 class StepOutput(Struct, tag=True, omit_defaults=True):
     digest: int
-    """Of the rank's collectives and tokens. Only `Settings.reporting_rank` fills in the fields below."""
+    """Of the rank's collectives and tokens. The fields below are read only from `Settings.reporting_rank`."""
     tokens: list[int] = []
     logprobs: dict[int, TokenLogprobs] = {}
     """By index in `tokens`."""

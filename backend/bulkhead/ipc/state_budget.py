@@ -6,7 +6,7 @@ SLOTS_PER_SEQUENCE = 2
 """Its committed state, and the one that a step is writing."""
 _RESERVED_SHARE = 8
 _SPECULATING_SEQUENCES = 16
-"""No larger batch gets draft tokens."""
+"""So many have slots for all their draft tokens, in each of two steps."""
 
 
 def reserved_slots(num_slots: int) -> int:
@@ -33,6 +33,6 @@ def ample_slots(settings: Settings, num_blocks: int) -> int:
     # Besides its two, a sequence has use for one for each further step in flight, and one for a snapshot.
     slots = sequences * (SLOTS_PER_SEQUENCE + settings.pipeline_parallel_size + 1)
     if speculation:
-        slots += min(sequences, _SPECULATING_SEQUENCES) * speculation.num_speculative_tokens
+        slots += 2 * min(sequences, _SPECULATING_SEQUENCES) * speculation.num_speculative_tokens
     slots += slots // (_RESERVED_SHARE - 1) + 1
     return slots + (num_blocks // 2 if settings.enable_prefix_caching else 0)

@@ -191,12 +191,12 @@ class Supervisor:
         sent = clock()
 
         def on_answers(answers: list[StepOutput]) -> None:
-            now = clock()
-            self.step_timeout.record_step(step, now - max(sent, self._last_answer_time))
+            now, output = clock(), answers[self._groups.settings.reporting_rank]
+            self.step_timeout.record_step(step, now - max(sent, self._last_answer_time), output)
             self.step_timeout.record_stall(group.last_stall_s, now)
             self._last_answer_time = now
             stall_s, self._adapter_stall_s = group.last_stall_s + self._adapter_stall_s, 0.0
-            on_commit(answers[self._groups.settings.reporting_rank], stall_s)
+            on_commit(output, stall_s)
 
         group.send(step, self.step_timeout.for_command(step, sent, timeout_scale), on_answers)
 

@@ -244,7 +244,7 @@ class ModelRunner:
             chosen = tokens()
             digest = zlib.crc32(array("i", chosen), collectives)
             if not self._reports:
-                return StepOutput(digest)
+                return StepOutput(digest, chosen if self._settings.speculative_config else [])
             return StepOutput(digest, chosen, logprobs(), [read() for read in scores], pools())
 
         return answer

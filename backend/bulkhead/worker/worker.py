@@ -31,6 +31,8 @@ from bulkhead.worker.devices.base import Device
 from bulkhead.worker.distributed.communicator import RankCommunicator
 from bulkhead.worker.distributed.rendezvous import Rendezvous, listen
 from bulkhead.worker.loading import RankLoader
+from bulkhead.worker.speculation.ngram import NgramProposer
+from bulkhead.worker.speculation.speculator import Speculator
 
 
 class Launched(NamedTuple):
@@ -102,12 +104,16 @@ class Worker:
             model_loader, sizes, self.communicator, self._memory_channel, self._step_tokens, command
         )
         (self.runner, self.proposer), loaded = loader.load()
+        self._run: Callable[[Step], Callable[[], StepOutput]] = self.runner.run
+        if (speculation := self.settings.speculative_config) and loaded.generates:
+            proposer = self.proposer or NgramProposer(speculation, waits_are_free=self.device.name == "cpu")
+            self._run = Speculator(proposer, self.runner.run, self.device.synchronize, self.board.tick).run
         self.communicator.tighten_timeout()
         return loaded
 
     def step(self, step: Step) -> Callable[[], StepOutput]:
         """Start a step. The result gives the answer once the device is done."""
-        return self.runner.run(step)
+        return self._run(step)
 
     def encode_tile(self, command: EncodeTile) -> StepOutput:
         assert self.runner.tiles, "the model takes no images"

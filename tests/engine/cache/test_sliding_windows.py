@@ -54,7 +54,9 @@ def test_logprobs_are_those_of_transformers(model, roomy):
 
 
 def test_through_chunks_prefix_hits_preemption_and_rejected_drafts(model, roomy):
-    with start(model, speculative_config={"method": "ngram", "prompt_lookup_min": 1}, **CRAMPED) as engine:
+    with start(
+        model, speculative_config={"method": "ngram", "adaptive": False, "prompt_lookup_min": 1}, **CRAMPED
+    ) as engine:
         assert run(engine) == roomy
         stats, info = engine.stats(), engine.info
     assert stats.preemptions > 0

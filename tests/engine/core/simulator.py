@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 import tokenizers
-from msgspec import msgpack
+from msgspec import msgpack, structs
 
 from bulkhead import BulkheadError, SamplingParams
 from bulkhead.engine import executors
@@ -36,6 +36,7 @@ from bulkhead.settings import Settings, parse_settings
 from bulkhead.tasks import PoolingParams
 from tests.cache_layouts import layouts_of
 from tests.simulated_runner import SimulatedRunner, digests, score
+from tests.simulated_speculation import SimulatedSpeculation
 
 BLOCK, MAX_LENGTH = 4, 256
 LETTERS = "abcdefgh"
@@ -152,14 +153,24 @@ def _chosen(logprobs):
 class FakeSupervisor:
     """Keeps the engine's commands until the test has the ranks run them. It never gives up on the host."""
 
-    def __init__(self, config, windows, chunk, step_s):
+    def __init__(self, config, windows, chunk, step_s, speculation):
         self._config, self._commands, self._cache = config, deque(), {}
         sizes = (config.rows, BLOCK, config.step_tokens, MAX_LENGTH)
         self._new_runner = partial(SimulatedRunner, windows, *sizes, _sample)
-        self._runner = self._new_runner(self._cache)
+        self._speculation = speculation
+        self._start_ranks()
         self.step_timeout = SimpleNamespace(chunk_tokens=lambda position: chunk, predict_s=step_s)
         self.sent, self.attributions = [], Counter()
         self.in_flight, self.recovering, self.timeout_scale = 0, False, 1
+
+    def _start_ranks(self):
+        self._runner = self._new_runner(self._cache)
+        self._run = self._compute
+        if self._speculation:
+            self._run = self._speculation.start(self._runner, self._cache, self._config.stages, self._compute)
+
+    def _compute(self, step):
+        return self._runner.run(step)
 
     def send_step(self, step, timeout_scale, on_commit):
         config = self._config
@@ -188,21 +199,25 @@ class FakeSupervisor:
 
     def reply(self, not_finite):
         step, on_commit = self._next_step()
-        _, output = self._runner.run(step)
+        _, output = self._run(step)
         if not_finite and output.tokens:
             output.tokens[0] = NOT_FINITE
         on_commit(output, 0.0)
 
     def fail(self, num_begun):
         for _ in range(num_begun):
-            self._runner.begin(self._next_step()[0])
+            step, _ = self._next_step()
+            if self._speculation:
+                self._run(step)  # Where a step writes is known only once it is resolved.
+            self._runner.begin(step)
         self._commands.clear()
         self.in_flight, self.recovering = 0, True
 
     def recover(self, keep_cache):
         if not keep_cache:
             self._cache.clear()
-        self._runner, self.recovering = self._new_runner(self._cache), False
+        self._start_ranks()
+        self.recovering = False
 
 
 class _Pool(deque):
@@ -254,10 +269,9 @@ def simulated_threads():
 
 
 @cache
-def _settings(stages, speculation, prefix_caching):
-    drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1} if speculation else None
+def _settings(stages, prefix_caching):
     given = {"pipeline_parallel_size": stages, "enable_prefix_caching": prefix_caching, "seed": 0}
-    return parse_settings({"model": "simulated", "speculative_config": drafts, **given})
+    return parse_settings({"model": "simulated", **given})
 
 
 def _add_adapter(adapters, name):
@@ -286,7 +300,7 @@ class Simulation:
         state_slots=0,
         stages=1,
         windows=None,
-        speculation=False,
+        speculation: SimulatedSpeculation | None = None,
         prefix_caching=True,
         chunk=MAX_LENGTH,
         step_s=lambda step: 0.0,
@@ -304,13 +318,15 @@ class Simulation:
             state_slots=state_slots,
             **config,
         )
-        settings, adapters = _settings(stages, speculation, prefix_caching), LoraCache(1 << 20, None)
+        settings, adapters = _settings(stages, prefix_caching), LoraCache(1 << 20, None)
+        if speculation:
+            settings = structs.replace(settings, speculative_config=speculation.settings)
         self.adapters = {name: _add_adapter(adapters, name) for name in ADAPTERS[1:]}
         info = ModelInfo("cpu", stages, len(LETTERS), blocks * BLOCK, blocks * BLOCK, 0, 0)
         sizes = ModelSizes(len(LETTERS), 1, 1, blocks * BLOCK, {})
         model = LoadedModel(info, sizes, self.config, tokenizer, preprocessor, adapters)
         self._preprocessor, self.threads, self.admission = preprocessor, threads, AdmissionControl(settings)
-        self.supervisor = self.supervisor_class(self.config, windows, chunk, step_s)
+        self.supervisor = self.supervisor_class(self.config, windows, chunk, step_s, speculation)
 
         async def make_engine():
             return EngineLoop(settings, model, self.supervisor, self.admission, limit_memory=False)

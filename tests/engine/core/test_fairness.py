@@ -74,7 +74,7 @@ def test_long_prompt_holds_up_nobody_in_a_pipeline(simulation, stages, stream_is
 
 
 def test_two_streams_that_both_have_drafts_advance_together_through_two_stages(start):
-    speculation = {"method": "ngram", "num_speculative_tokens": 3}
+    speculation = {"method": "ngram", "adaptive": False, "num_speculative_tokens": 3}
     repeating = SamplingParams(max_tokens=120, temperature=0, allowed_token_ids=[7])
     with start(pipeline_parallel_size=2, speculative_config=speculation) as engine:
         listeners, tokens_at_first_end = [Listener(), Listener()], []

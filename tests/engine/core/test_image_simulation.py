@@ -22,6 +22,7 @@ from bulkhead.ipc.messages import Step
 from bulkhead.ipc.vision import MAX_UNFINISHED_TILES, EncodeTile, Tile, VisionSpec
 from tests.cache_layouts import RECURRENT
 from tests.engine.core.simulator import GRAMMAR, Client, FakeSupervisor, Simulation, simulated_threads
+from tests.simulated_speculation import SimulatedSpeculation
 
 IMAGE, BLOCKS, POISON, GREY = 7, 3, 66, 0x80
 SPEC = VisionSpec(
@@ -72,7 +73,6 @@ class SeeingSupervisor(FakeSupervisor):
         command, on_done = self._commands[0]
         self.order.append(type(command))
         if isinstance(command, Step):
-            self._place_tiles(command)
             return super().reply(not_finite)
         self._commands.popleft()
         for key in command.free:
@@ -86,12 +86,13 @@ class SeeingSupervisor(FakeSupervisor):
         assert sum(done < BLOCKS for _, done in self._tiles.values()) <= MAX_UNFINISHED_TILES
         on_done(0.0)
 
-    def _place_tiles(self, step):
+    def _compute(self, step):
         for span in step.image_spans:
             pixels, done = self._tiles[span.key]
             assert done == BLOCKS and len(pixels) == span.rows * span.columns
             assert not self._config.vision.bidirectional or span.offset + span.count == len(pixels)
             step.tokens[span.first : span.first + span.count] = features(pixels)[span.offset :][: span.count]
+        return super()._compute(step)
 
     def fail(self, num_begun):
         self._tiles.clear()
@@ -183,7 +184,7 @@ def test_any_order_of_events_gives_every_request_its_own_pictures(simulation, bi
             chunk=chance.choice([2, 100]),
             cache_tokens=chance.choice([8, 12, 64]),
             slice_flops=chance.choice([1, 30, 1000]),
-            speculation=chance.random() < 0.5,
+            speculation=SimulatedSpeculation() if chance.random() < 0.5 else None,
         )
         tiles = [bytes([shade]) * chance.choice([1, 3, 8]) for shade in range(chance.choice([2, 12]))]
         fault_odds = chance.choice([0, 0.02, 0.15])

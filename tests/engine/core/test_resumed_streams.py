@@ -10,6 +10,7 @@ from bulkhead.engine.inputs.resumption import Resumption
 from bulkhead.engine.outputs import catch_up
 from bulkhead.resume import DeliveredSample
 from tests.engine.core.simulator import BLOCK, GRAMMAR, MAX_LENGTH
+from tests.simulated_speculation import SimulatedSpeculation
 
 MODEL = ModelFingerprint()
 PROMPT = [0, 1, 2, 1, 0, 2, 2, 1, 1, 0]
@@ -49,7 +50,14 @@ def run_with_poison(sim):
 
 
 @pytest.mark.parametrize(
-    "layout", [{}, {"stages": 2}, {"windows": [[6, 0]]}, {"speculation": True}, {"prefix_caching": False}]
+    "layout",
+    [
+        {},
+        {"stages": 2},
+        {"windows": [[6, 0]]},
+        {"speculation": SimulatedSpeculation()},
+        {"prefix_caching": False},
+    ],
 )
 def test_samples_cut_anywhere_go_on_exactly_through_faults_and_leave_a_true_cache(simulation, layout):
     for seed in range(25):

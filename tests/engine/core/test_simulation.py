@@ -8,10 +8,12 @@ import pytest
 
 from bulkhead.errors import Cancelled
 from bulkhead.ipc.cache_groups import blocks_for_sequence
-from bulkhead.ipc.messages import LAST_SAMPLED
+from bulkhead.ipc.messages import DRAFT, LAST_SAMPLED
 from bulkhead.ipc.state_budget import max_sequences
+from bulkhead.settings import Speculation
 from tests.cache_layouts import RECURRENT
 from tests.engine.core.simulator import ADAPTERS, BLOCK, GRAMMAR, MAX_LENGTH
+from tests.simulated_speculation import SimulatedSpeculation
 
 QUICK_MASKS, SLOW_MASKS = "bulkhead-mask-0", "bulkhead-mask-1"
 FEATURES = [
@@ -53,6 +55,20 @@ def with_recurrent_layers(chance, windows):
     return mixed if any(RECURRENT in layers for layers in mixed) else with_recurrent_layers(chance, windows)
 
 
+def random_speculation(chance, windows):
+    """A draft model needs one stage, and here a layer with full attention whose blocks it can share."""
+    if chance.random() < 0.4:
+        return None
+    has_room = len(windows) == 1 and 0 in windows[0]
+    settings = Speculation(
+        method="draft_model" if has_room and chance.random() < 0.8 else "ngram",
+        num_speculative_tokens=chance.choice([1, 3, 6]),
+        adaptive=chance.random() < 0.3,
+        prompt_lookup_min=1,
+    )
+    return SimulatedSpeculation(settings, chance.random(), 0.2, random.Random(chance.random()))
+
+
 class Run:
     """Chooses events, checks the invariants after each, and counts in `seen` what has occurred."""
 
@@ -64,6 +80,7 @@ class Run:
         slow_from = chance.choice([1, 4, MAX_LENGTH, MAX_LENGTH])
         self.slots = chance.choice([2, 3, 5, 8, 12, 20, 60, 60]) if hybrid else 0
         add_layers = with_recurrent_layers if hybrid else lambda chance, windows: windows
+        windows = add_layers(chance, random_windows(chance, stages))
         self.sim = simulation(
             rows=chance.choice([1, 2, 3, 4, 5, 9]),
             step_tokens=chance.choice([1, 3, 5, 8, 12, 20]),
@@ -71,8 +88,8 @@ class Run:
             adapter_slots=chance.randint(1, 2),
             stages=stages,
             state_slots=self.slots,
-            windows=add_layers(chance, random_windows(chance, stages)),
-            speculation=chance.random() < 0.6,
+            windows=windows,
+            speculation=random_speculation(chance, windows),
             prefix_caching=chance.random() < 0.85,
             chunk=self.chunk,
             step_s=lambda step: float(len(step.tokens) >= slow_from),
@@ -245,9 +262,13 @@ class Run:
 
         seen.update(preemptions=sim.scheduler.preemptions, prefix_hit_tokens=sim.scheduler.hit_tokens)
         seen["tokens fed forward"] = sum(step.tokens.count(LAST_SAMPLED) for step in sim.sent)
-        if proposer := sim.engine.proposer:
-            seen["accepted drafts"] = proposer.num_accepted
-            seen["rejected drafts"] = proposer.num_drafted - proposer.num_accepted
+        seen["drafts behind drafts"] = sum(
+            bool(a.drafting and b.drafting and b.tokens[:2] == [LAST_SAMPLED, DRAFT])
+            for a, b in pairwise(sim.sent)
+        )
+        if drafts := sim.engine.drafts:
+            seen["accepted drafts"] = drafts.num_accepted
+            seen["rejected drafts"] = drafts.num_drafted - drafts.num_accepted
         self.check_rows_and_slots()
 
     def count(self, client):
@@ -299,7 +320,7 @@ def test_every_request_gets_its_own_results_no_stream_starves_and_nothing_leaks(
             error.add_note(f"seed {seed}")
             raise
         seen.update(run.seen)
-    expected = [*FEATURES, "tokens fed forward"] if stages == 1 else FEATURES
+    expected = [*FEATURES, "tokens fed forward", "drafts behind drafts"] if stages == 1 else FEATURES
     assert [name for name in expected if seen[name] < 10] == []
     assert seen["preemptions"] > (50 if hybrid else 100)
     assert seen["prefix_hit_tokens"] > (300 if hybrid else 1000)

@@ -10,7 +10,7 @@ from tests.faults.fault_server import FaultServer
 from tests.models.ranks import prompts
 from tests.worker.devices.test_cuda_engine import assert_matches_transformers, greedy, serve
 
-DRAFTS = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+DRAFTS = {"method": "ngram", "adaptive": False, "num_speculative_tokens": 2, "prompt_lookup_min": 1}
 
 
 @pytest.fixture

@@ -79,7 +79,7 @@ def run(tiny_llama, tmp_path_factory):
     ]
     rounds = [together, [(PROMPTS[3], greedy(1))]]
     adapter = write_adapter(tmp_path_factory.mktemp("adapter"), tiny_llama, seed=0)
-    speculation = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+    speculation = {"method": "ngram", "adaptive": False, "num_speculative_tokens": 2, "prompt_lookup_max": 2}
     return serve(tiny_llama, folder, rounds, adapter, max_num_seqs=3, speculative_config=speculation)
 
 

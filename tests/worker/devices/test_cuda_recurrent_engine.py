@@ -25,7 +25,7 @@ def test_cuda_states_follow_graphs_drafts_a_swap_and_a_prefix_hit(tmp_path):
     (prompt,) = make_prompts([20])
     # The rank is killed at the first request's fourth token. The second's drafts are a 7 and a wrong 8.
     together = [(prompt, greedy(6)), ([7, 7, 7, 8, 9, 7], greedy(7, allowed_token_ids=[7]))]
-    speculation = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
+    speculation = {"method": "ngram", "adaptive": False, "num_speculative_tokens": 2, "prompt_lookup_max": 2}
     rounds = [together, [(prompt, greedy(2))]]
     run = serve(tmp_path / "model", folder, rounds, max_num_seqs=3, speculative_config=speculation)
 

@@ -27,6 +27,8 @@ class KVCacheBlock:
     soft_ref_count: int = 0
     version: int = 0
     """Grows whenever it leaves the prefix cache, which ends its soft references."""
+    drafted: bool = False
+    """A draft model has filled its layers of the block. It does so late, or never."""
 
 
 class SoftRef(NamedTuple):
@@ -76,7 +78,7 @@ class BlockPool:
         blocks, blank = [], self._blank[group]
         for index in indices:
             block = blank.pop() if blank else self._make_block(group)
-            block.index, block.ref_count = index, 1
+            block.index, block.ref_count, block.drafted = index, 1, False
             blocks.append(block)
         self._num_unused[group] -= len(blocks)
         return blocks

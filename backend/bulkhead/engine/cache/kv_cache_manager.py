@@ -5,7 +5,7 @@ here while none of its steps is in flight.
 """
 
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import repeat, takewhile
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
@@ -14,7 +14,7 @@ from bulkhead.ipc.cache_groups import CacheGroup
 from bulkhead.ipc.cache_spec import CacheSpec
 from bulkhead.ipc.messages import NewBlocks
 
-_index = attrgetter("index")
+_index, _drafted = attrgetter("index"), attrgetter("drafted")
 
 
 class Hashed(Protocol):
@@ -54,6 +54,14 @@ class SequenceBlocks:
     """The windows before those two points, once its own has moved on. A full cache would soon evict them."""
     behind_window: list[SoftRef] = field(default_factory=list)
     """The other cached blocks that its windows have passed."""
+    drafter_position: int = 0
+    """A draft model has filled its layers up to here. They lie in groups that free nothing, as the first."""
+
+    def note_drafter(self, position: int) -> None:
+        first, end = self.drafter_position // self.block_size, position // self.block_size
+        for block in self.tables[0].blocks[first:end]:
+            block.drafted = True
+        self.drafter_position = position
 
     def take_unsent(self, row: int, end: int) -> list[NewBlocks]:
         """What the ranks lack for a step that ends at `end`. Sent any earlier, it could overrun a ring."""
@@ -112,6 +120,7 @@ class KVCacheManager:
         for table in hit.tables:
             self._pool.share(table.blocks)
         num_full = hit.num_tokens // size
+        drafted = list(takewhile(_drafted, hit.tables[0].blocks if num_full else ()))
         for group, table in enumerate(hit.tables):
             table.blocks += self._pool.allocate(group, range(num_full, ends[group]))
         return SequenceBlocks(
@@ -121,6 +130,7 @@ class KVCacheManager:
             min(ends) * size if ends else num_tokens,
             num_shared_blocks=hit.num_shared_blocks,
             fork_at=fork_position // size,
+            drafter_position=len(drafted) * size,
         )
 
     def grow(self, blocks: SequenceBlocks, end: int) -> bool:

@@ -110,9 +110,7 @@ class StateManager:
 
     def max_drafts(self, states: SequenceStates, were_lost: bool) -> int:
         """Those of a lost step come before snapshots and waiting sequences, since they may be its cause."""
-        if states.in_flight:
-            return 0
-        return self._num_not_held if were_lost else self.num_spare
+        return (self._num_not_held if were_lost else self.num_spare) - bool(states.in_flight)
 
     def advance(
         self, states: SequenceStates, start: int, end: int, num_drafts: int, takes_snapshots: bool
@@ -140,6 +138,10 @@ class StateManager:
         states.committed = targets[num_computed_tokens]
         if not states.in_flight:
             states.newest = states.committed
+        elif rejected := max(targets) - num_computed_tokens:
+            # The ranks have started the next step from this state, and so many positions earlier.
+            moved = {at - rejected: slot for at, slot in states.in_flight[0].targets.items()}
+            states.in_flight[0] = StateTransition(states.committed, moved)
         for at in sorted(targets):
             if sequence and at <= num_computed_tokens and not at % self._block_size:
                 self._keep_snapshot(states, sequence, at, targets[at])

@@ -8,13 +8,14 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
+from bulkhead.engine.core.draft_planner import DraftPlanner
 from bulkhead.engine.core.encoder_scheduler import ScheduledEncode
-from bulkhead.engine.core.interfaces import OutputHandler, Proposer, SequenceOutput
+from bulkhead.engine.core.interfaces import OutputHandler, SequenceOutput
 from bulkhead.engine.core.quarantine import Quarantine
 from bulkhead.engine.core.scheduler import ScheduledSequence, Scheduler
 from bulkhead.engine.core.sequence import Sequence
 from bulkhead.engine.core.step_builder import build_step
-from bulkhead.ipc.messages import StepOutput
+from bulkhead.ipc.messages import StepOutput, Verified
 from bulkhead.supervisor.supervisor import Supervisor
 
 _SLOW_STEP_S = 0.15
@@ -29,13 +30,13 @@ class EngineCore:
         scheduler: Scheduler,
         supervisor: Supervisor,
         quarantine: Quarantine,
-        proposer: Proposer | None,
+        drafts: DraftPlanner | None,
         outputs: OutputHandler,
         on_start: Callable[[int], None],
         num_stages: int,
     ) -> None:
         self._scheduler, self._supervisor, self._quarantine = scheduler, supervisor, quarantine
-        self._proposer, self._outputs, self._on_start = proposer, outputs, on_start
+        self._drafts, self._outputs, self._on_start = drafts, outputs, on_start
         self._num_stages = num_stages
         self._loop = asyncio.get_running_loop()
         self._in_flight: deque[list[ScheduledSequence]] = deque()
@@ -123,13 +124,8 @@ class EngineCore:
         may_wait = self._num_stages == 1
         if may_wait and self._last_step_is_slow and (in_flight or masks_coming):
             return []
-        if self._proposer:
-            drafts = self._proposer.propose(self._scheduler.running)
-            # Drafts follow a sequence's last token, so they are worth waiting for the step in flight.
-            if drafts and may_wait and in_flight:
-                return []
-            for sequence, tokens in drafts.items():
-                sequence.draft_tokens = tokens
+        if self._drafts:
+            self._drafts.plan(self._scheduler.running)
         return self._scheduler.schedule(in_flight, masks_coming, self._supervisor.step_timeout.chunk_tokens)
 
     def _send(self, scheduled: list[ScheduledSequence]) -> None:
@@ -138,7 +134,9 @@ class EngineCore:
             self._note_start(entry.sequence)
         for load in self._scheduler.slots.take_loads():
             supervisor.load_adapter(load, timeout_scale)
-        step = build_step(scheduled, self._scheduler.encoder)
+        step = build_step(scheduled, self._scheduler.encoder, speculating=bool(self._drafts))
+        if self._drafts:
+            step.drafting = self._drafts.limits(scheduled, supervisor.step_timeout.chunk_tokens(0))
         self._in_flight.append(scheduled)
         self._last_step_is_slow = supervisor.step_timeout.predict_s(step) > _SLOW_STEP_S
         supervisor.send_step(step, timeout_scale, self._finish_step)
@@ -146,11 +144,18 @@ class EngineCore:
     def _commit(self, scheduled: list[ScheduledSequence], result: StepOutput) -> list[SequenceOutput]:
         """Advance the sequences that still hold the place that they had when the step was sent."""
         self.num_steps += 1
+        if self._drafts:
+            self._drafts.record(scheduled, result)
         outputs = []
-        scores, pools, end = iter(result.scores), iter(result.pools), 0
+        scores, pools, verdicts, end = iter(result.scores), iter(result.pools), iter(result.verified), 0
         for entry in scheduled:
             sequence, start, end = entry.sequence, end, end + entry.num_samples
             output = SequenceOutput(sequence, result.tokens[start:end])
+            if entry.draft_tokens:
+                verified = next(verdicts)
+                end = start + 1 + verified.num_drafts
+                del output.tokens[1 + verified.num_accepted :]
+                self._note_verified(entry, verified)
             if entry.output_positions and sequence.num_prompt_logprobs is None:
                 output.pooled = next(pools)
             elif entry.output_positions:
@@ -161,10 +166,18 @@ class EngineCore:
             if sequence.diagnostic:
                 self._quarantine.commit(entry, output.tokens)
                 continue
-            output.tokens = self._scheduler.commit(entry, output.tokens)
+            self._scheduler.commit(entry, output.tokens)
             if start in result.logprobs:
                 output.logprobs = [result.logprobs[start + at] for at in range(len(output.tokens))]
-            if entry.draft_tokens and self._proposer:
-                self._proposer.record_acceptance(sequence, len(entry.draft_tokens), len(output.tokens) - 1)
             outputs.append(output)
         return outputs
+
+    def _note_verified(self, entry: ScheduledSequence, verified: Verified) -> None:
+        """The sequence's next step now has its true position, also if a fault comes to lose it."""
+        sequence, rejected = entry.sequence, len(entry.draft_tokens) - verified.num_accepted
+        if entry.current:
+            sequence.blocks.note_drafter(verified.drafter_position)
+        for step in self._in_flight if rejected else ():
+            for index, later in enumerate(step):
+                if later.sequence is sequence and later.version == entry.version:
+                    step[index] = later._replace(position=later.position - rejected)

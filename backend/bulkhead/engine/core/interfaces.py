@@ -30,14 +30,3 @@ class OutputHandler(Protocol):
 
     def deliver(self) -> None:
         """After the next step is sent."""
-
-
-class Proposer(Protocol):
-    num_drafted: int
-    num_accepted: int
-    """Tokens in all, for the metrics."""
-
-    def propose(self, running: list[Sequence]) -> dict[Sequence, list[int]]:
-        """Draft tokens, for those sequences that have any."""
-
-    def record_acceptance(self, sequence: Sequence, num_drafted: int, num_accepted: int) -> None: ...

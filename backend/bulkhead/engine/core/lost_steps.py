@@ -23,6 +23,13 @@ def stop_at_lost_entry(sequence: Sequence, end: int) -> int:
     return min([end, *(position for position in sequence.lost_entries if position > sequence.next_position)])
 
 
+def close_gap(sequence: Sequence, position: int, computed: int) -> None:
+    """The lost entry at `position` has come to `computed`. The next had counted on all its drafts."""
+    entries = sequence.lost_entries
+    if (lost := entries.get(position)) and (behind := entries.pop(position + lost.length, None)):
+        entries[computed] = behind
+
+
 class Gatherer:
     """Brings a lost step's sequences back to it, after a cancellation, a preemption or a replay."""
 

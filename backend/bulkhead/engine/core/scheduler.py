@@ -20,7 +20,7 @@ from bulkhead.engine.core.sequence import Sequence
 from bulkhead.engine.core.waiting_queue import WaitingQueue, WaitReason
 from bulkhead.engine.lora.slots import LoraSlots
 from bulkhead.ipc.cache_groups import CacheGroup
-from bulkhead.ipc.messages import Loaded
+from bulkhead.ipc.messages import DRAFT, Loaded
 from bulkhead.ipc.state_budget import max_sequences
 from bulkhead.ipc.vision import VisionSpec
 
@@ -60,9 +60,11 @@ class ScheduledSequence(NamedTuple):
     sequence: Sequence
     version: int
     position: int
+    """Until the step before is committed, as if all of that one's drafts stood."""
     num_scheduled_tokens: int
     num_samples: int
     draft_tokens: list[int]
+    """`DRAFT`s, unless the step is made up. The two counts include them."""
     output_positions: range
     transition: StateTransition | None = None
 
@@ -147,9 +149,10 @@ class Scheduler:
             self.states.expect(self._num_runnable)
             # A step behind another takes a third slot for each sequence, and one with only some of them
             # would split the batch in two. A pipeline's steps hold different sequences anyway.
-            if in_flight and self.states.num_spare < len(self.running if self._stages == 1 else due):
+            needed = sum(1 + s.max_drafts for s in self.running) if self._stages == 1 else len(due)
+            if in_flight and self.states.num_spare < needed:
                 return []
-            # Drafts get no slots behind a step in flight, and a lost step might pass without them.
+            # Drafts get fewer slots behind a step in flight, and a lost step might pass without them.
             if in_flight and any(lost.draft_tokens for lost in due.values()):
                 return []
         gathered = bool(due) and self._gatherer.gather(due)
@@ -165,21 +168,19 @@ class Scheduler:
         # `_fill_step` may have admitted a sequence that starts at its lost step.
         return self.schedule(in_flight, masks_coming, chunk) if lost_steps.next_repeat(self.running) else []
 
-    def commit(self, entry: ScheduledSequence, sampled: list[int]) -> list[int]:
-        """Take in a current entry's result, and give the tokens that stand."""
+    def commit(self, entry: ScheduledSequence, sampled: list[int]) -> None:
+        """Take in a current entry's result: the tokens that stand."""
         sequence = entry.sequence
         computed = entry.position + entry.num_scheduled_tokens
         if entry.draft_tokens:
-            # The token after a rejected draft was drawn from the wrong context.
-            pairs = enumerate(zip(entry.draft_tokens, sampled, strict=False))
-            accepted = next((i for i, (draft, token) in pairs if draft != token), len(entry.draft_tokens))
-            sampled = sampled[: accepted + 1]
-            computed -= len(entry.draft_tokens) - accepted
-            sequence.next_position = computed
+            rejected = entry.num_samples - len(sampled)
+            computed -= rejected
+            sequence.next_position -= rejected
+            lost_steps.close_gap(sequence, entry.position, computed)
         sequence.num_computed_tokens = computed
         if sampled:
             sequence.tokens += sampled
-            sequence.num_output_placeholders -= 1
+            sequence.num_output_placeholders -= entry.num_samples
             sequence.grammar_bitmask = None
         if entry.output_positions:
             sequence.output_positions = range(entry.output_positions.stop, sequence.output_positions.stop)
@@ -187,7 +188,6 @@ class Scheduler:
             self.kv_cache.commit(sequence.blocks, computed, None if sequence.cache_salt is None else sequence)
         if self.states and sequence.states:
             self.states.commit(sequence.states, computed, None if sequence.cache_salt is None else sequence)
-        return sampled
 
     def restrict(self, alone: int | None, excluded: set[int]) -> None:
         """Run only the request `alone`, a step at a time. With None, run all but the `excluded`."""
@@ -233,11 +233,10 @@ class Scheduler:
         entries: list[ScheduledSequence] = []
         budget = self._step_tokens
         for sequence, lost in lost_steps.next_repeat(self.running).items():
-            if lost.length <= budget and sequence.row >= 0:
-                sequence.draft_tokens = [] if sequence.num_output_placeholders else lost.draft_tokens
-                if entry := self._advance(sequence, lost.length, budget):
-                    entries.append(entry)
-                    budget -= entry.num_scheduled_tokens
+            fits = lost.length <= budget and sequence.row >= 0
+            if fits and (entry := self._advance(sequence, lost.length, budget)):
+                entries.append(entry)
+                budget -= entry.num_scheduled_tokens
         return entries
 
     def _fill_step(self, chunk: ChunkTokens | None) -> list[ScheduledSequence]:
@@ -283,7 +282,6 @@ class Scheduler:
     def _advance(self, sequence: Sequence, budget: int, step_left: int = 0) -> ScheduledSequence | None:
         """An image that no step may divide can take it past `budget`, up to `step_left`."""
         position, num_tokens = sequence.next_position, len(sequence.tokens)
-        draft_tokens, sequence.draft_tokens = sequence.draft_tokens, []
         if sequence.num_output_placeholders:
             # The ranks can feed a sampled token forward, unless it needs a mask or is on another stage.
             if sequence.constrained or self._stages > 1:
@@ -304,18 +302,13 @@ class Scheduler:
             budget = max(budget, end - position)
         if end <= position:
             return None
-        if self.states and sequence.states:
-            if not self.states.can_advance(sequence.states):
-                return None
-            if draft_tokens:
-                were_lost = position in sequence.lost_entries
-                draft_tokens = draft_tokens[: self.states.max_drafts(sequence.states, were_lost)]
+        if self.states and sequence.states and not self.states.can_advance(sequence.states):
+            return None
 
-        num_samples = 1
-        if end < num_tokens or not sequence.generates:
-            num_samples, draft_tokens = 0, []
-        elif draft_tokens:
-            draft_tokens = draft_tokens[: min(position + budget, sequence.max_length - 1) - end]
+        num_samples = int(end == num_tokens and sequence.generates)
+        draft_tokens: list[int] = []
+        if (sequence.max_drafts or sequence.lost_entries) and num_samples and end == position + 1:
+            draft_tokens = self._room_for_drafts(sequence, budget)
             num_samples += len(draft_tokens)
             end += len(draft_tokens)
         if end > sequence.blocks.allocated_end and not self._allocate(sequence, end):
@@ -324,8 +317,7 @@ class Scheduler:
         sequence.next_position = end
         if end >= num_ready:
             sequence.long_prefill = False
-        if num_samples:
-            sequence.num_output_placeholders += 1
+        sequence.num_output_placeholders += num_samples
         if outputs := sequence.output_positions:
             outputs = range(max(position, outputs.start), min(end, outputs.stop))
         transition = None
@@ -343,9 +335,28 @@ class Scheduler:
             transition,
         )
 
+    def _room_for_drafts(self, sequence: Sequence, budget: int) -> list[int]:
+        """After the one token that it has to compute. Only a lost step's drafts may cause a preemption."""
+        position, lost = sequence.next_position, sequence.lost_entries.get(sequence.next_position)
+        if not lost and (sequence.lost_entries or position < sequence.sampling.prompt_length):
+            return []
+        draft_tokens = lost.draft_tokens if lost else [DRAFT] * sequence.max_drafts
+        # A window's ring must reach from the earliest position that the step may have to the latest.
+        budget = min(budget, self._step_tokens - max(0, sequence.num_output_placeholders - 1))
+        count = min(len(draft_tokens), budget - 1, sequence.max_length - position - 2)
+        if self.states and sequence.states:
+            count = min(count, self.states.max_drafts(sequence.states, bool(lost)))
+        end, blocks = position + 1 + count, sequence.blocks
+        if count > 0 and not lost and end > blocks.allocated_end and not self.kv_cache.grow(blocks, end):
+            count = blocks.allocated_end - position - 1
+        return draft_tokens[: max(0, count)]
+
     def _allocate(self, sequence: Sequence, end: int) -> bool:
         """Preempts the last sequences until there is room. False if this one must wait, or was the last."""
         while not self.kv_cache.grow(sequence.blocks, end):
+            # It may not get as far, once its drafts in flight have been verified.
+            if sequence.num_output_placeholders > 1:
+                return False
             # Its own step in flight is about to move its window, which may make the room.
             if self.kv_cache.commit_would_free(sequence.blocks, sequence.next_position):
                 return False

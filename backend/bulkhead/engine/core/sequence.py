@@ -20,6 +20,27 @@ class LostEntry(NamedTuple):
     draft_tokens: list[int]
 
 
+@dataclass(slots=True)
+class Acceptance:
+    """A fading count of the draft tokens that were judged. Those after a rejected one are not."""
+
+    judged: float = 0.0
+    accepted: float = 0.0
+    time: int = 0
+
+    def add(self, num_drafts: int, num_accepted: int) -> None:
+        self.judged += min(num_drafts, num_accepted + 1)
+        self.accepted += num_accepted
+
+    def fade(self, memory: float, time: int) -> None:
+        kept, self.time = memory ** (time - self.time), time
+        self.judged *= kept
+        self.accepted *= kept
+
+    def rate(self, prior: float, weight: float) -> float:
+        return (self.accepted + prior * weight) / (self.judged + weight)
+
+
 @dataclass(slots=True, eq=False)
 class Sequence:
     request_number: int
@@ -53,8 +74,9 @@ class Sequence:
     constrained: bool = False
     grammar_bitmask: bytes | None = None
     """The tokens that may come next. A constrained sequence samples nothing until it has this."""
-    draft_tokens: list[int] = field(default_factory=list)
-    """Tokens that may well come next, for the next step to verify."""
+    max_drafts: int = 0
+    """How many draft tokens its steps should have room for."""
+    acceptance: Acceptance = field(default_factory=Acceptance)
 
     row: int = -1
     adapter_slot: int = -1
@@ -64,9 +86,9 @@ class Sequence:
     num_computed_tokens: int = 0
     """Positions whose keys and values are committed."""
     next_position: int = 0
-    """The same, with those of steps in flight."""
+    """The same, with those of steps in flight, as if all their drafts stood."""
     num_output_placeholders: int = 0
-    """Tokens that steps in flight will sample."""
+    """The most tokens that steps in flight may add."""
     version: int = 0
     """Grows with each rollback. What an earlier version has in flight is dropped."""
     num_cached_tokens: int = 0
@@ -106,7 +128,6 @@ class Sequence:
         """Go back to what is committed. The next step tells the ranks of the sequence afresh."""
         self.version += 1
         self.next_position, self.num_output_placeholders = self.num_computed_tokens, 0
-        self.draft_tokens = []
         self.known_to_ranks, self.blocks.sent_end = False, 0
 
     def block_hash(self, index: int, block_size: int) -> bytes:

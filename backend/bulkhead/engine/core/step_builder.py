@@ -14,14 +14,18 @@ from bulkhead.ipc.pooling import PoolRange
 from bulkhead.ipc.vision import ImageSpan
 
 
-def build_step(entries: list[ScheduledSequence], encoder: EncoderScheduler | None = None) -> Step:
+def build_step(
+    entries: list[ScheduledSequence], encoder: EncoderScheduler | None = None, speculating: bool = False
+) -> Step:
     step = Step([], [], [], [], [])
     known: dict[int, int] = {}
     for sequence, _, position, length, samples, draft_tokens, output_positions, transition in entries:
         row = sequence.row
         if not sequence.known_to_ranks:
             known = known or _known_rows(entries)
-            step.new_sequences.append(_new_sequence(sequence, known.get(sequence.request_number)))
+            step.new_sequences.append(
+                _new_sequence(sequence, known.get(sequence.request_number), speculating)
+            )
             known.setdefault(sequence.request_number, row)
             sequence.known_to_ranks = True
         if position + length > sequence.blocks.sent_end:
@@ -74,10 +78,12 @@ def _known_rows(entries: list[ScheduledSequence]) -> dict[int, int]:
     return {e.sequence.request_number: e.sequence.row for e in entries if e.sequence.known_to_ranks}
 
 
-def _new_sequence(sequence: Sequence, sibling: int | None) -> NewSequence:
+def _new_sequence(sequence: Sequence, sibling: int | None, speculating: bool) -> NewSequence:
     sampling, first = sequence.sampling, 0
     if sibling is not None:
         first = sampling.prompt_length
         sampling = structs.replace(sampling, logit_bias=b"", allowed_token_ids=b"", stop_token_ids=b"")
-    history = sequence.tokens[first:] if sampling.penalized else []
-    return NewSequence(sequence.row, sampling, sequence.adapter_slot, history, sibling)
+    history = sequence.tokens[first:] if sampling.penalized or (speculating and sequence.generates) else []
+    return NewSequence(
+        sequence.row, sampling, sequence.adapter_slot, history, sibling, sequence.blocks.drafter_position
+    )

@@ -4,7 +4,7 @@ from collections import deque
 from operator import mul
 from statistics import median_high
 
-from bulkhead.ipc.messages import Command, LoadAdapter, Step
+from bulkhead.ipc.messages import Command, LoadAdapter, Step, StepOutput
 from bulkhead.ipc.vision import EncodeTile, LoadedTower
 
 _MARGIN = 3
@@ -48,10 +48,21 @@ class StepTimeout:
         context = sum(map(mul, step.num_scheduled_tokens, step.positions))
         return len(step.tokens) + context / self._doubling_context
 
-    def record_step(self, step: Step, seconds: float) -> None:
-        work = self._work(step)
+    def _drafter_work(self, step: Step) -> float:
+        """Of a draft model's largest pass, whose layers are taken to be no slower than the model's."""
+        tokens = step.drafting.catch_up_tokens if step.drafting else 0
+        return tokens and tokens * (1 + max(step.positions) / self._doubling_context)
+
+    def record_step(self, step: Step, seconds: float, output: StepOutput | None = None) -> None:
+        """Only the model's own pass counts: neither the drafting, nor room that it left empty."""
+        work, tokens = self._work(step), len(step.tokens)
+        if output and output.verified:
+            tokens -= sum(step.num_samples) - len(output.tokens)
+            work = work * tokens / len(step.tokens)
+            # The two clocks differ, and on a GPU the drafting may have begun before the last answer came.
+            seconds = max(seconds - output.draft_s, min(seconds, output.model_s))
         self._record_work(work, seconds)
-        if max(step.num_scheduled_tokens) >= _MIN_CHUNK_TOKENS:
+        if min(tokens, max(step.num_scheduled_tokens)) >= _MIN_CHUNK_TOKENS:
             self._chunk_rates.append(seconds / work)
 
     def _record_work(self, work: float, seconds: float) -> None:
@@ -100,7 +111,8 @@ class StepTimeout:
         """Seconds without progress after which this command counts as hung."""
         base_s = self._hang_timeout_s
         if isinstance(command, Step):
-            base_s = max(base_s, _MARGIN * self._stall_fraction * self.predict_s(command))
+            work = self._work(command) + self._drafter_work(command)
+            base_s = max(base_s, _MARGIN * self._stall_fraction * self._predict(work))
         elif isinstance(command, LoadAdapter):
             size = sum(len(module.a.data) + len(module.b.data) for module in command.modules)
             base_s += size / _SENT_BYTES_PER_S

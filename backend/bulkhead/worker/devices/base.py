@@ -100,7 +100,7 @@ class Device(ABC):
         return lambda: True
 
     def synchronize(self) -> None:  # noqa: B027
-        """Wait for the device. Only loading may."""
+        """Wait for the device. Only loading and speculation may."""
 
     def spoils_memory(self, error: Exception) -> bool:
         """Whether after this error the device's memory is not to be trusted."""

@@ -31,6 +31,10 @@ class Proposer(ABC):
     def update(self, step: Step) -> None:
         """Take in the step's `new_sequences` and `new_blocks`. Its other fields are not yet resolved."""
 
+    def is_worth_waiting(self, row: int, tokens: Sequence[int], length: int) -> bool:
+        """Whether drafts are likely once the token after the first `length` is known. A GPU then idles."""
+        return True
+
     @abstractmethod
     def propose(
         self, requests: list[DraftRequest], catch_up_tokens: int, min_chance: float
