@@ -223,6 +223,12 @@ def test_serve_fetches_the_weights_of_a_supported_model_before_triton_starts(lla
     assert llama_site.sent == llama_site.files
 
 
+def test_serve_fetches_a_draft_models_weights_too(llama_site, tiny_llama, tmp_path):
+    settings = {"download_dir": str(tmp_path), "speculative_config": {"model": "a/model"}}
+    prepare_target(str(tiny_llama), None, settings, [])
+    assert llama_site.sent >= SHARDS
+
+
 @pytest.mark.parametrize(
     "command", [("generate", "a/model", "Hello"), ("serve", "a/model", *FREE_PORTS)], ids=["engine", "serve"]
 )

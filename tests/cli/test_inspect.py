@@ -54,6 +54,15 @@ def test_the_fewest_gpus_follow_their_size_and_the_settings(inspect, flags, size
     assert (report["tensor_parallel_size"], report["pipeline_parallel_size"]) == sizes
 
 
+def test_a_draft_model_counts_toward_the_sizes_and_rules_out_a_pipeline(inspect, tmp_path):
+    itself = ("--speculative-config", json.dumps({"method": "draft_model", "model": str(tmp_path)}))
+    alone, drafted = inspect("--json")[1], inspect("--json", "--gpu-size", "24", *itself)[1]
+    for key in ("weight_bytes", "cache_bytes_per_token"):
+        assert drafted[key] == 2 * alone[key]
+    assert drafted["gpus"] is None
+    assert "does not work in a pipeline" in inspect("--pipeline-parallel-size", "2", *itself)[1]
+
+
 def test_a_window_bounds_a_sequences_cache(inspect):
     _, report = inspect("--json", "--kv-cache-dtype", "fp8", model_type="mistral", sliding_window=4096)
     assert report["cache_bytes_per_sequence"] == 4096 * report["cache_bytes_per_token"] == 4096 * 80 * 2048

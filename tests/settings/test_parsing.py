@@ -179,10 +179,6 @@ def test_a_file_as_people_type_it_loads_as_the_clean_one(tmp_path, data):
         ('{"model": "a", "speculative_config": {"method": "medusa"}}', "medusa.*what works: ngram, draft_m"),
         ('{"model": "a", "speculative_config": {"model": "b/EAGLE3-8B"}}', "asks for .eagle3"),
         ('{"model": "a", "speculative_config": {"method": "draft_model"}}', "config.model is missing"),
-        (
-            '{"model": "a", "speculative_config": {"method": "mtp"}, "pipeline_parallel_size": 2}',
-            "a pipeline",
-        ),
         ('{"model": "a", "speculative_config": {"model": ["b"]}}', "speculative_config.model must be"),
         ('{"model": "a", "speculative_config": {"parallel_drafting": true}}', "drafting is not supported"),
         ('{"model": "a", "speculative_config": {"tensor_parallel_size": 1}}', "draft_tensor_parallel_size"),

@@ -46,12 +46,13 @@ def main(arguments: list[str]) -> int:
 
 def _inspect(settings: Settings, gpu_bytes: int) -> dict[str, Any]:
     folder = hub.fetch_metadata(settings)
+    draft_folder = hub.fetch_metadata(settings.draft) if settings.draft else None
 
     # These import torch, which a mistyped name need not wait for.
     from bulkhead.models import footprint
     from bulkhead.models.config_files import ConfigFiles
 
-    configs = ConfigFiles(folder)
+    configs = ConfigFiles(folder, draft=ConfigFiles(draft_folder) if draft_folder else None)
     asked = (settings.tensor_parallel_size, settings.pipeline_parallel_size)
     definition = footprint.open_for_sizing(configs, settings, *asked)
     longest = definition.sizes.max_model_len

@@ -64,6 +64,12 @@ def _settings_files(repository: Path) -> Iterator[Path]:
 def _download(settings: Settings) -> None:
     folder = hub.fetch_metadata(settings)
     hub.fetch_tokenizer(settings)
+    _download_weights(folder, settings)
+    if draft := settings.draft:
+        _download_weights(hub.fetch_metadata(draft), draft)
+
+
+def _download_weights(folder: Path, settings: Settings) -> None:
     # The rest is left to the load. It says why a model is refused, and knows the families of a worker_cls.
     if hub.missing_weights(settings) and is_supported(folder, settings):
         hub.fetch_weights(settings, progress=True)

@@ -30,7 +30,7 @@ def checks(interpreted: bool) -> list[Job]:
         Job("drill", f"{_HERE}.drills:hybrid"),
         *map(real_sizes, ("recurrent", "latent", "other-heads", "float4", "float4-experts")),
         *map(real_sizes, ("others", "fp8-experts")),
-        *map(model, ("int8", "int4", "fp8-cache", "speculation")),
+        *map(model, ("int8", "int4", "fp8-cache", "speculation", "draft-model")),
         Job("nccl", f"{_HERE}.drills:two_ranks"),
         Job("nccl", f"{_HERE}.drills:collective_timeout"),
         *odd_sizes(usual),

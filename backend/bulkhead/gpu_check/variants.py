@@ -107,6 +107,16 @@ def _speculation(folder: Path) -> Variant:
     return Variant({None: write_model(folder / "model", config, weights)}, settings, prompt_ids=2)
 
 
+def _draft_model(folder: Path) -> Variant:
+    """The model's own weights, with noise in the output layer, so that some drafts are right."""
+    config, weights = random_model()
+    head = weights["lm_head"]
+    noisy = head + random_matrix(torch.Generator().manual_seed(1), len(head), head.shape[1], 1.5)
+    draft = write_model(folder / "draft", config, weights | {"lm_head": noisy})
+    speculation = {"model": str(draft), "num_speculative_tokens": 2, "adaptive": False}
+    return Variant(_plain(folder).references, {"speculative_config": speculation})
+
+
 def _experts(folder: Path) -> Variant:
     model = write_model(folder / "model", *random_model(hidden=384, inner=128, experts=8))
     return Variant({None: model}, mean_tolerance=0.1)
@@ -126,6 +136,7 @@ VARIANTS: dict[str, Callable[[Path], Variant]] = {
     **{encoding: partial(_quantized, encoding=encoding) for encoding in ("int8", "int4", "fp8")},
     "fp8-cache": _fp8_cache,
     "speculation": _speculation,
+    "draft-model": _draft_model,
     "experts": _experts,
     **{name: partial(_family, name=name) for name in FAMILIES},
 }

@@ -58,10 +58,17 @@ _IRRELEVANT = re.compile(
 def open_model(configs: ConfigFiles, settings: Settings, tick: Tick = lambda: None) -> ModelDefinition:
     """Reads no weights, so that what cannot be served is refused before they are fetched."""
     model, speculation = _open_alone(configs, settings, tick), settings.speculative_config
+    if not speculation or speculation.method == "ngram":
+        return model
+    if settings.pipeline_parallel_size > 1:
+        raise Unsupported(
+            f"speculation by {speculation.method} does not work in a pipeline; use ngram, or set "
+            "pipeline_parallel_size to 1"
+        )
     if configs.draft and (draft := settings.draft):
         with blaming_the_draft_model():
             return DraftedDefinition(model, _open_alone(configs.draft, draft, tick))
-    if speculation and speculation.method == "mtp":
+    if speculation.method == "mtp":
         if model.implementation != "native" or not (head := describe(configs, settings).mtp):
             raise Unsupported(
                 "speculative_config asks for mtp, but this model has no such head that is supported; what "

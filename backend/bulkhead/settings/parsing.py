@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bulkhead import values
-from bulkhead.errors import BulkheadError, InvalidArgument, Unsupported
+from bulkhead.errors import BulkheadError, InvalidArgument
 from bulkhead.files import path_text, read_object
 from bulkhead.settings.schema import ALIASES, DECLARED, READERS, Settings
 from bulkhead.settings.speculation import read_speculation
@@ -47,12 +47,6 @@ def parse_settings(raw: Mapping[str, object], base: Path | None = None) -> Setti
         log.info("The setting %s has no effect: %s", key, reason)
     settings = Settings(**found)
     _check_shrinking(settings)
-    speculation = settings.speculative_config
-    if speculation and speculation.method != "ngram" and settings.pipeline_parallel_size > 1:
-        raise Unsupported(
-            f"speculation by {speculation.method} does not work in a pipeline; use ngram, or set "
-            "pipeline_parallel_size to 1"
-        )
     return settings
 
 
