@@ -82,7 +82,8 @@ class SystemFactory:
 
     def _openvino(self, name: str, load: Workload) -> System:
         assert self.openvino_python
-        options = {"cache_size": 1, "max_num_batched_tokens": 512} | self.openvino_options
+        # Its default of 256 tokens a step slows a burst's prefill.
+        options = {"cache_size": 1, "max_num_batched_tokens": 1024} | self.openvino_options
         return OpenVino(self.openvino_python, self._fill_in(self.openvino_model, name), options)
 
     def _fill_in(self, text: str, name: str) -> str:
