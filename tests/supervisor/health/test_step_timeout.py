@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from bulkhead.ipc.messages import Probe, scratch_step
+from bulkhead.ipc.messages import Drafting, Probe, StepOutput, Verified, scratch_step
 from bulkhead.supervisor.health.step_timeout import StepTimeout
 
 
@@ -38,3 +38,15 @@ def test_chunk_of_a_long_prompt_follows_the_speed_and_the_context():
     assert [step_timeout.chunk_tokens(position) for position in (0, 3000, 100_000)] == [200, 100, 16]
     step_timeout.record_step(scratch_step(0, [200]), 0.4)
     assert step_timeout.chunk_tokens(0) == 100
+
+
+def test_timeout_allows_for_what_a_draft_model_has_to_read():
+    step = replace(scratch_step(0, [6]), drafting=Drafting(catch_up_tokens=506))
+    assert make_step_timeout().for_command(step, 0) == pytest.approx(9.6)
+
+
+def test_neither_drafting_nor_room_left_empty_counts_toward_the_speed_of_a_step():
+    step_timeout, step = make_step_timeout(), replace(scratch_step(0, [6]), num_samples=[6])
+    output = StepOutput(0, [1, 2], verified=[Verified(1, 0, 0)], draft_s=5.0, model_s=0.3)
+    step_timeout.record_step(step, 5.3, output)
+    assert step_timeout.predict_s(scratch_step(0, [2])) == pytest.approx(0.3)

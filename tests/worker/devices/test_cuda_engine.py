@@ -110,7 +110,7 @@ def test_cuda_runner_passes_no_operand_that_would_compile_a_new_variant(run):
     assert set((run.folder / "launches").read_text().splitlines()) == {"known"}
 
 
-def test_cuda_host_never_waits_for_the_device_within_a_step(run):
+def test_cuda_step_has_no_operation_that_waits_for_the_device(run):
     assert not (run.folder / "waits").exists()
 
 
