@@ -147,7 +147,7 @@ def _watch(
         if gateway and (status := gateway.status) is not None:
             gateway.restart()
             say(f"The gateway ended with status {status}, and starts again.")
-        time.sleep(0.03 if healer.is_healing else 0.1)
+        time.sleep(0.03 if healer.is_healing else 0.2)
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
