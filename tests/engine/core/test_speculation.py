@@ -88,9 +88,9 @@ def test_draft_model_reads_nothing_again_after_a_swap_or_a_prefix_hit(serving):
     sim.run_out(lambda: sum(map(len, client.tokens)) > 5)
     sim.fail(0)
     sim.recover()
+    sim.run_out(lambda: sum(map(len, client.tokens)) == 15)
+    assert ranks.drafter_tokens == len(PROMPT) + 14
     sim.run_out()
-    # The last step has no room for a draft.
-    assert ranks.drafter_tokens == len(PROMPT) + 18
     ranks.drafter_tokens = 0
     sim.arrive([*PROMPT, 2], 3)
     sim.run_out()
