@@ -32,7 +32,9 @@ def transformers_logprobs(model: str, tokens: list[int], dtype: torch.dtype) -> 
 def engine_logprobs(model: str, tokens: list[int], wanted: Tensor, **settings: Any) -> Tensor:
     """Of the `wanted` tokens at each position. NaN for one that is not among the engine's likeliest."""
     params = SamplingParams(max_tokens=1, prompt_logprobs=TOP)
-    with Engine(model, standby=False, hang_timeout_s=600, max_model_len=len(tokens) + 1, **settings) as engine:
+    with Engine(
+        model, standby=False, hang_timeout_s=600, max_model_len=len(tokens) + 1, **settings
+    ) as engine:
         (output,) = engine.generate([tokens], params, progress=False)
     rows = zip(filter(None, output.prompt_logprobs or []), wanted.tolist(), strict=True)
     return torch.tensor([[got[n].logprob if n in got else torch.nan for n in ids] for got, ids in rows])

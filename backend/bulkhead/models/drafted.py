@@ -25,8 +25,14 @@ def blaming_the_draft_model() -> Iterator[None]:
 
 
 class DraftedDefinition:
-    def __init__(self, target: ModelDefinition, drafter: ModelDefinition | MtpHead) -> None:
-        self._target, self._drafter = target, drafter
+    def __init__(
+        self,
+        target: ModelDefinition,
+        drafter: ModelDefinition | MtpHead,
+        in_int8: ModelDefinition | None = None,
+    ) -> None:
+        """`in_int8` is the same draft model, for kernels that multiply in integers."""
+        self._target, self._drafter, self._in_int8 = target, drafter, in_int8
         self.implementation, self.sizes, self.dtype = target.implementation, target.sizes, target.dtype
 
     def loader(self, shard: Shard, kernels: Kernels, manifest: bytes = b"") -> ModelLoader:
@@ -35,7 +41,8 @@ class DraftedDefinition:
         of_target, of_draft = msgpack.decode(manifest) if manifest else (b"", b"")
         target = self._target.loader(shard, kernels, of_target)
         with blaming_the_draft_model():
-            draft = self._drafter.loader(shard, kernels, of_draft)
+            definition = self._in_int8 if self._in_int8 and kernels.int16_is_faster else self._drafter
+            draft = definition.loader(shard, kernels, of_draft)
             if not draft.generates:
                 raise InvalidArgument("it has no output layer; name a model that generates text")
         return _DraftModelLoader(target, draft, self._drafter.sizes)

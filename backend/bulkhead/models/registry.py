@@ -4,6 +4,8 @@ import re
 from dataclasses import replace
 from functools import partial
 
+from msgspec import structs
+
 from bulkhead import values
 from bulkhead.errors import BulkheadError, Unsupported
 from bulkhead.models import pooling_config
@@ -67,7 +69,11 @@ def open_model(configs: ConfigFiles, settings: Settings, tick: Tick = lambda: No
         )
     if configs.draft and (draft := settings.draft):
         with blaming_the_draft_model():
-            return DraftedDefinition(model, _open_alone(configs.draft, draft, tick))
+            drafter, in_int8 = _open_alone(configs.draft, draft, tick), None
+            # Rounding a draft model changes no output and hardly any draft, and halves the bytes to read.
+            if drafter.implementation == "native" and draft.dtype == "auto" and not draft.quantization:
+                in_int8 = _open_alone(configs.draft, structs.replace(draft, quantization="int8"), tick)
+        return DraftedDefinition(model, drafter, in_int8)
     if speculation.method == "mtp":
         if model.implementation != "native" or not (head := describe(configs, settings).mtp):
             raise Unsupported(

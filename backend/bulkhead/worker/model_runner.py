@@ -79,6 +79,8 @@ class ModelRunner:
             self._device, self._kernels, self._board, rows, max_model_len, vocab_size, vocabulary
         )
         self._greedy: Greedy | None = None
+        self.last_logits: Tensor | None = None
+        """Those that the last step sampled from. None if the argmax index spared it them."""
         self._scorer = Scorer(model, self._device, self._board)
         self._pooler = Pooler(model, pooling_mode, self._device)
         is_dynamic = self._kernels.replays_any_batch and model.recordable
@@ -288,7 +290,7 @@ class ModelRunner:
     def _sample(
         self, sampled: ToSample, masks: dict[int, bytes], hidden: Tensor
     ) -> tuple[Callable[[], list[int]], Scorer.ByIndex]:
-        indices, rows, positions = sampled
+        (indices, rows, positions), self.last_logits = sampled, None
         if not indices:
             return list, dict
         if self._greedy and not masks and self.sampler.wants_only_the_largest(rows):
@@ -299,7 +301,7 @@ class ModelRunner:
         if indices[-1] >= len(indices):
             hidden = hidden.index_select(0, self._inputs.sampled_indices())
         self._board.tick()
-        logits = self.model.logits(hidden[: len(indices)])
+        self.last_logits = logits = self.model.logits(hidden[: len(indices)])
         rank = self._scorer.before_sampling(logits, self.sampler.logprobs(rows))
         tokens = self.sampler.sample(logits, rows, positions, masks)
         self._inputs.note_sampled(tokens)

@@ -11,6 +11,9 @@ import torch
 from bulkhead.errors import BulkheadError
 from bulkhead.ipc.messages import Inspect, Load, NewSequence, RankInfo, Sampling, Step
 from bulkhead.ipc.progress_board import ProgressBoard
+from bulkhead.models.config_files import ConfigFiles
+from bulkhead.models.parallel import Shard
+from bulkhead.models.registry import open_model
 from bulkhead.settings import parse_settings
 from bulkhead.worker.speculation.proposer import DraftRequest
 from bulkhead.worker.worker import Worker
@@ -19,10 +22,14 @@ from tests.engine.workloads import random_prompt
 from tests.models.editing import edit_config
 from tests.models.families import MODELS
 from tests.models.mtp_heads import ReferenceHead
+from tests.models.ranks import cpu_kernels, weight_bytes
 from tests.sampled import sample
 from tests.worker.self_check.made_up_rank import as_in_a_rank
 
 LENGTH, BLOCKS = 64, 4
+GREEDY = Sampling(0, 1, temperature=0)
+BY_LOGITS = Sampling(0, 1, temperature=0, logit_bias=bytes(8))
+"""A bias of 0, which the argmax index cannot apply."""
 
 
 class Rank:
@@ -39,13 +46,11 @@ class Rank:
             self.groups = worker.load(Load("", TOKENIZER_SIZE)).cache_groups
         self.runner, self.proposer = worker.runner, worker.proposer
 
-    def admit(self, row, blocks_of=None, drafter_position=0):
+    def admit(self, row, blocks_of=None, drafter_position=0, rules=GREEDY):
         per_block = [sum(group.pages) for group in self.groups]
         pages = iter(range(1 + (row if blocks_of is None else blocks_of) * BLOCKS * sum(per_block), 1000))
         step = Step([], [], [], [], [])
-        step.new_sequences = [
-            NewSequence(row, Sampling(0, 1, temperature=0), drafter_position=drafter_position)
-        ]
+        step.new_sequences = [NewSequence(row, rules, drafter_position=drafter_position)]
         for number, count in enumerate(per_block, row * len(per_block)):
             step.new_blocks.append((number, 0, [next(pages) for _ in range(BLOCKS * count)]))
         self.proposer.update(step)
@@ -79,7 +84,7 @@ def test_an_mtp_heads_logits_and_drafts_are_those_of_plain_torch(tmp_path, name)
     reference, rank = ReferenceHead(tmp_path, name), Rank(tmp_path, method="mtp")
     sequences = [random_prompt(15), random_prompt(4, seed=1)]
     rank.admit(0)
-    rank.admit(1)
+    rank.admit(1, rules=BY_LOGITS)
     rank.compute((0, sequences[0][:9]), (0, sequences[1][:1]))
     rank.compute((9, sequences[0][9:-1]), (1, sequences[1][1:-1]))
     model, logits = rank.proposer.runner.model, []
@@ -111,23 +116,22 @@ def small(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("small"), "ministral", seed=1, **sizes)
 
 
-@pytest.mark.parametrize("adaptive", [False, True], ids=["by the argmax index", "by logits"])
-def test_a_draft_model_drafts_what_transformers_generates_whatever_stood(tiny_llama, small, adaptive):
-    rank = Rank(tiny_llama, model=small, adaptive=adaptive)
+@pytest.fixture(scope="module")
+def rank(tiny_llama, small):
+    return Rank(tiny_llama, model=small)
+
+
+@pytest.mark.parametrize("rules", [GREEDY, BY_LOGITS], ids=["by the argmax index", "by logits"])
+def test_a_draft_model_drafts_what_transformers_generates_whatever_stood(rank, small, rules):
     sequences = [random_prompt(15), random_prompt(1, seed=1)]
     rank.admit(0)
-    rank.admit(1)
+    rank.admit(1, rules=rules)
     for standing in ([0, 3], [3, 1], [2, 0]):
         drafts = rank.propose(sequences)
         assert drafts == reference_greedy(small, sequences, 3)
         assert list(map(rank.proposer.num_cached, (0, 1))) == list(map(len, sequences))
         for tokens, draft, count in zip(sequences, drafts, standing, strict=True):
             tokens += [*draft[:count], 7]
-
-
-@pytest.fixture(scope="module")
-def rank(tiny_llama, small):
-    return Rank(tiny_llama, model=small)
 
 
 def test_a_draft_model_catches_up_within_its_budget_the_shortest_lag_first(rank, small):
@@ -147,7 +151,7 @@ def test_a_draft_ends_with_the_draft_models_context_and_when_it_is_unlikely_to_s
     rank.admit(0)
     rank.admit(1)
     assert list(map(len, rank.propose([random_prompt(46), random_prompt(48)]))) == [2, 0]
-    rank.admit(0)
+    rank.admit(0, rules=BY_LOGITS)
     assert list(map(len, rank.propose([random_prompt(5)], min_chance=0.9999))) == [1]
 
 
@@ -159,6 +163,17 @@ def test_a_draft_model_has_blocks_that_are_kept_beside_those_of_a_window(tmp_pat
     rank.propose([prompt[:20]])
     rank.compute((0, prompt[:-1]))
     assert rank.propose([prompt]) == reference_greedy(small, [prompt], 3)
+
+
+def test_a_draft_model_is_int8_by_default_where_the_model_is_int16(tiny_llama, small):
+    def size(dtype, **speculation):
+        given = {"model": tiny_llama, "dtype": dtype, "speculative_config": {"model": small, **speculation}}
+        definition = open_model(ConfigFiles(tiny_llama, draft=ConfigFiles(small)), parse_settings(given))
+        return weight_bytes(definition.loader(Shard(0, 1), cpu_kernels()))
+
+    assert (size("auto") == size("auto", quantization="int8")) == cpu_kernels().int16_is_faster
+    assert size("auto", quantization="int16") > size("auto", quantization="int8")
+    assert size("float32") > size("float32", quantization="int8")
 
 
 def test_a_drafter_that_cannot_be_used_is_refused_with_the_cause(tiny_llama, tmp_path):

@@ -93,6 +93,9 @@ class Sampler:
             not self._rules[row].temperature and self._rules[row].logprobs is None for row in rows
         )
 
+    def is_greedy(self, row: int) -> bool:
+        return not self._rules[row].temperature
+
     def logprobs(self, rows: list[int]) -> list[int | None]:
         return [self._rules[row].logprobs for row in rows]
 

@@ -4,7 +4,6 @@ A draft token is drawn by the sequence's own rules and with the noise of its pos
 will be. So where the two models' logits are close they pick the same token, at any temperature.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,11 +24,6 @@ class ModelProposer(Proposer):
         """Drafts reach no further than a sequence of `max_length`."""
         self.runner, self._vocab_size, self._max_length = runner, vocab_size, max_length
         self._device, self._board = communicator.device, communicator.board
-        speculation = self._device.settings.speculative_config
-        assert speculation
-        self._speculation = speculation
-        # On a GPU the host would have to wait for each token's probability.
-        self._stops_early = speculation.adaptive and self._device.name == "cpu"
 
     def update(self, step: Step) -> None:
         if step.new_sequences or step.new_blocks:
@@ -48,7 +42,7 @@ class ModelProposer(Proposer):
             rules,
             logit_bias=biases[biases["token"] < self._vocab_size].tobytes(),
             stop_token_ids=stops[stops < self._vocab_size].tobytes(),
-            logprobs=0 if self._stops_early and not rules.temperature else None,
+            logprobs=None,
         )
         history = self._known(new.history) if rules.penalized else []
         return NewSequence(new.row, rules, history=history, sibling=new.sibling)
@@ -63,6 +57,12 @@ class ModelProposer(Proposer):
         """`sources` has the index in the pass before of the token that each sequence goes on from."""
         return self.runner.run(step)
 
+    def _lower_chances(self, chances: dict[int, float], rows: list[int]) -> None:
+        """A greedy draft token stands about as often as the drafter expects. A GPU would wait for this."""
+        if (logits := self.runner.last_logits) is not None and self._device.name == "cpu":
+            for row, chance in zip(rows, logits.softmax(1).amax(1).tolist(), strict=True):
+                chances[row] *= chance if self.runner.sampler.is_greedy(row) else 1.0
+
     def _draft(self, step: Step, room: dict[int, int], min_chance: float) -> dict[int, list[int]]:
         """Run `step`, and feed its samples back until each row has filled its `room`."""
         passes: list[tuple[list[int], Callable[[], StepOutput]]] = []
@@ -73,9 +73,8 @@ class ModelProposer(Proposer):
             result = self._run(step, sources)
             sampled = [index for index, samples in enumerate(step.num_samples) if samples]
             passes.append(([step.rows[index] for index in sampled], result))
-            if self._stops_early and min_chance:
-                for index, ranked in result().logprobs.items():
-                    chances[passes[-1][0][index]] *= math.exp(ranked.logprob)
+            if min_chance:
+                self._lower_chances(chances, passes[-1][0])
             sources = [
                 index
                 for index in sampled

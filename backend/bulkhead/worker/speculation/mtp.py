@@ -31,7 +31,9 @@ class MtpProposer(ModelProposer):
         super().__init__(runner, communicator, vocab_size, max_length)
         assert isinstance(runner.model, MtpModel)
         self._previous = runner.model.previous_hidden
-        self._tail = 1 + self._speculation.num_speculative_tokens
+        speculation = self._device.settings.speculative_config
+        assert speculation
+        self._tail = 1 + speculation.num_speculative_tokens
         rows = self._device.settings.max_num_seqs + 1
         self._kept = self._previous.new_zeros(1 + rows * self._tail, self._previous.shape[1])
         """The final states of each row's last tokens. The next step goes on from one of them."""
