@@ -106,7 +106,8 @@ def pack(launcher: Launcher, matrix: Matrix, rows: Tensor | Quantized, first: in
     assert matrix.scales is not None
     shape, factor = (len(values), spec.groups), _FP8_SHORTFALL if spec.encoding == "fp8" else 1.0
     if spec.encoding == "int16":
-        values = torch.nn.functional.pad(values, (0, spec.inputs % 2)).contiguous().view(torch.int32)
+        values = torch.nn.functional.pad(values, (0, 1)) if spec.inputs % 2 else values
+        values = values.contiguous().view(torch.int32)
     place(matrix.data, values, first, "nibbles" if _BITS[spec.encoding] == 4 else "plain")
     if spec.encoding in FLOAT4_SCALES:
         if rows.scales.dtype != FLOAT4_SCALES[spec.encoding]:
