@@ -65,7 +65,7 @@ class CpuKernels(
         expect((rows,), out, draws.top_k, dtype=torch.int32)
         expect((rows,), draws.temperature, draws.top_p, draws.min_p)
         expect((rows,), draws.keys, dtype=torch.int64)
-        scratch = self._buffer("gaps", self.threads, width + self._target.lanes)
+        scratch = self._buffer("gaps", self.threads, 2 * (width + self._target.lanes))
         rules = (draws.temperature, draws.top_k, draws.top_p, draws.min_p, draws.keys)
         self._launch(sampling.sample, rows, out, logits, width, *rules, scratch)
 

@@ -4,12 +4,13 @@ A page is 16 positions of one KV head. Values are [position, element] within it 
 [element, position], so that both of attention's products run along vectors with no sum across lanes.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import torch
 
 from bulkhead_kernels.cpu.native import e4m3
-from bulkhead_kernels.cpu.native.flow import loop, spans, when
+from bulkhead_kernels.cpu.native.flow import loop, spans, unrolled, when
 from bulkhead_kernels.cpu.native.launch import Launch
 from bulkhead_kernels.cpu.native.memory import Pointer, local
 from bulkhead_kernels.cpu.native.values import Operand, Value, Variable, lane_numbers, select, target
@@ -121,7 +122,7 @@ def rope_and_store(
             _hadamard(key, size, order, 1 / order)
             for span in spans(size):
                 narrowed.store(span.start, stored(key.load(span), 0))
-            for element in loop(0, size):
+            for element in itertools.chain.from_iterable(unrolled(0, size, 8)):
                 keys.cast(bits)[page + element * PAGE + slot] = narrowed.cast(bits)[element]
 
 

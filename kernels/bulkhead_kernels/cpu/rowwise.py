@@ -1,6 +1,9 @@
 """Kernels that treat each token's row by itself."""
 
+import itertools
+
 from bulkhead_kernels.cpu.functions import ACTIVATIONS
+from bulkhead_kernels.cpu.interleaving import GROUP, side_by_side, span_groups
 from bulkhead_kernels.cpu.native.flow import loop, spans, when
 from bulkhead_kernels.cpu.native.launch import Launch
 from bulkhead_kernels.cpu.native.memory import Pointer, local
@@ -29,20 +32,20 @@ def normalize(
         for span in spans(width):
             total.add(x.load(span))
         mean = total.sum() / count
-    squares = Variable(vector(0.0))
-    for span in spans(width):
-        deviation = span.keep(x.load(span) - mean, 0.0)
-        squares.set(fma(deviation, deviation, squares))
-    factor = 1.0 / intrinsic("sqrt", squares.sum() / count + eps)
-    for span in spans(width):
-        result = Variable((x.load(span) - mean) * factor * weight.load(span))
-        with when(bias.given):
-            result.add(bias.load(span))
-        out.store(span, result)
+    squares = [Variable(vector(0.0)) for _ in range(GROUP)]
+    for group in span_groups(width):
+        for span, sums in zip(group, squares, strict=False):
+            deviation = span.keep(x.load(span) - mean, 0.0)
+            sums.set(fma(deviation, deviation, sums))
+    factor = 1.0 / intrinsic("sqrt", sum(squares[1:], value(squares[0])).sum() / count + eps)
+    for span in itertools.chain.from_iterable(span_groups(width)):
+        out.store(span, (x.load(span) - mean) * factor * weight.load(span))
+    with when(bias.given):
+        _add_row(out, bias, width)
 
 
-def _add_row(out: Pointer, x: Pointer, width: Value) -> None:
-    for span in spans(width):
+def _add_row(out: Pointer, x: Pointer, width: Operand) -> None:
+    for span in itertools.chain.from_iterable(span_groups(width)):
         out.store(span, out.load(span) + x.load(span))
 
 
@@ -88,9 +91,10 @@ def activate(
     gated: bool,
 ) -> None:
     for row in launch.rows(width * 2, per_token):
-        for span in spans(width):
-            result = ACTIVATIONS[activation](x.row(row).load(span))
-            out.row(row).store(span, result * (x.row(row) + width).load(span) if gated else result)
+        for group in span_groups(width):
+            results = side_by_side(ACTIVATIONS[activation], [x.row(row).load(span) for span in group])
+            for span, result in zip(group, results, strict=True):
+                out.row(row).store(span, result * (x.row(row) + width).load(span) if gated else result)
 
 
 def multiply(
