@@ -81,7 +81,7 @@ def attention(
 
     def look_ahead(reader: Task, chunk: Value, head: Value | int) -> None:
         table = tables.row(rows[reader.token])
-        for index in range(PAGES):
+        for index in loop(0, PAGES):
             # The nearest page inside the context: other entries of the block table may be stale.
             nearest = minimum(maximum(chunk + index * PAGE, reader.oldest), reader.newest)
             pages.next_offsets[index] = geometry.page(

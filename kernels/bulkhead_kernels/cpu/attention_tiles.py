@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from bulkhead_kernels.cpu.functions import LOG2_E, exp2, tanh
 from bulkhead_kernels.cpu.gemm import TILE_ROWS, accumulate
 from bulkhead_kernels.cpu.native import e4m3
-from bulkhead_kernels.cpu.native.flow import loop, spans, unrolled, when
+from bulkhead_kernels.cpu.native.flow import as_long_as, loop, spans, when
 from bulkhead_kernels.cpu.native.memory import CACHE_LINE, Pointer, local
 from bulkhead_kernels.cpu.native.values import (
     Value,
@@ -28,7 +28,7 @@ from bulkhead_kernels.cpu.paging import ELEMENT_BYTES, PAGE, Geometry
 
 CHUNK = 64
 PAGES = CHUNK // PAGE
-_UNROLL = 4
+_UNROLL = 2
 _SPARE_REGISTERS = 4
 LOWEST = -3e38
 # Places in a row's running softmax: the highest score, the weights' sums by lane, and the weighted values.
@@ -104,8 +104,11 @@ def _accumulate(totals: list[list[Variable]], factors: list[Pointer], vectors: I
             yield items
             settle(column)
 
-    accumulate(totals, factors, one_by_one())
-    settle(itertools.chain(*totals))
+    if len(factors) < len(totals[0]):
+        accumulate(totals, factors, one_by_one())
+    else:
+        accumulate(totals, factors, vectors)
+        settle(itertools.chain(*totals))
 
 
 class Tiles:
@@ -145,7 +148,8 @@ class Tiles:
     def _score(self, queries: Pointer, height: int, start: Value, stop: Value) -> None:
         lanes, pages = target().lanes, self._pages
         width = min(self._widest(height), CHUNK)
-        prefetch = pages.prefetcher(_UNROLL * width)
+        unroll = math.gcd(self._size, _UNROLL)
+        prefetch = pages.prefetcher(unroll * width)
         for first in loop(start & -width, stop, width):
             page, within = first >> 4, first & (PAGE - 1) if width < PAGE else 0
             columns = [
@@ -153,10 +157,9 @@ class Tiles:
                 for n in range(0, width, lanes)
             ]
             totals = [[Variable(vector(0.0)) for _ in columns] for _ in range(height)]
-            for elements in unrolled(0, self._size, _UNROLL):
-                if len(elements) == _UNROLL:
-                    prefetch()
-                for element in elements:
+            for at in loop(0, self._size, unroll):
+                prefetch()
+                for element in (at + n for n in range(unroll)):
                     factors = [queries.row(n) + element for n in range(height)]
                     _accumulate(totals, factors, (column.load(element * PAGE) for column in columns))
             for offset in range(height):
@@ -215,19 +218,21 @@ class Tiles:
                 factors = [self._scores.row(n) + position + slot for n in range(height)]
                 _accumulate(totals, factors, (stored.load(slot * padded + at) for at in columns))
 
-        # Rounds start at multiples of their length, so that none crosses into another page.
-        aligned = minimum((start + _UNROLL - 1) & -_UNROLL, stop)
         for element in loop(0, self._size, width):
             places = [outputs.row(n) + element for n in range(height)]
             totals = [
                 [Variable(places[n].load(at) * self._decays[n]) for at in columns] for n in range(height)
             ]
-            for position in loop(start, aligned):
-                add(totals, element, position, 1)
-            for positions in unrolled(aligned, stop, _UNROLL):
-                if len(positions) == _UNROLL:
+            position = Variable(start)
+            with as_long_as(lambda: position < stop):  # noqa: B023
+                # Rounds start at multiples of their length, so that none crosses into another page.
+                end = select((position & (_UNROLL - 1)).equals(0), stop & -_UNROLL, position)
+                for first in loop(position, end, _UNROLL):
                     prefetch()
-                add(totals, element, positions[0], len(positions))
+                    add(totals, element, first, _UNROLL)
+                with when(end < stop):
+                    add(totals, element, end, 1)
+                position.set(end + 1)
             for place, sums in zip(places, totals, strict=True):
                 for at, total in zip(columns, sums, strict=True):
                     place.store(at, total)
