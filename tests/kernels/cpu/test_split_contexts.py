@@ -19,7 +19,8 @@ RUN = 8
 OPTIONS = {
     "causal": {},
     "window": {"window": 770},
-    "window-of-every-part": {"window": 4200, "sinks": torch.linspace(-3, 12, 6)},
+    # The last run begins to see in one stripe for some tokens, and in the next for others.
+    "window-of-every-part": {"window": 4130, "sinks": torch.linspace(-3, 12, 6)},
     "chunked": {"window": 1025, "chunked": True, "sinks": torch.linspace(-3, 12, 6)},
 }
 
