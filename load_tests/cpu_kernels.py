@@ -27,6 +27,7 @@ from bulkhead_kernels.cpu.native.target import host
 from bulkhead_kernels.cpu.native.values import Value, Variable, fma, target
 from bulkhead_kernels.operands import (
     FLOAT4_BLOCKS,
+    INT16_ENCODINGS,
     PLAIN_DTYPES,
     Batch,
     Draws,
@@ -112,7 +113,7 @@ class Model:
         sizes = ((qkv, hidden), (hidden, hidden), (2 * inner, hidden), (hidden, inner))
         first = [self._random(*size, encoding) for size in sizes]
         self.layers = [first, *([self._copy(matrix) for matrix in first] for _ in range(shape.layers - 1))]
-        self.head = self._random(VOCABULARY, hidden, "bfloat16" if encoding == "int16" else encoding)
+        self.head = self._random(VOCABULARY, hidden, "int8" if encoding == "int4" else encoding)
         self.caches = [
             kernels.kv_cache(KV_BLOCKS, BLOCK, shape.kv_heads, HEAD, torch.float16, allocate)
             for _ in self.layers
@@ -132,7 +133,10 @@ class Model:
         self.attention = kernels.record(self._attention, MAX_TOKENS)
 
     def _random(self, outputs: int, inputs: int, encoding: Encoding) -> Matrix:
-        spec = WeightSpec(outputs, inputs, encoding, (FLOAT4_BLOCKS | {"int4": 128}).get(encoding, 0))
+        group = (FLOAT4_BLOCKS | {"int4": 32}).get(encoding, 0)
+        spec = WeightSpec(
+            outputs, inputs, encoding, group, rounds_inputs=True, short_scales=encoding == "int4"
+        )
         matrix, rows = self.kernels.matrix(spec, allocate), torch.randn(64, inputs)
         scales = torch.full((64, spec.groups), 0.01)
         given: Tensor | Quantized = rows / 30
@@ -140,9 +144,7 @@ class Model:
             given = Quantized((rows * 2 + 8).clamp(0, 15).byte(), scales, torch.full_like(scales, 8).byte())
         elif encoding in FLOAT4_BLOCKS:
             given = Trial(self.kernels, torch.float32).weights(spec, 64)
-        elif encoding == "int16":
-            given = Quantized((rows * 1000).short(), scales / 300)
-        elif encoding not in PLAIN_DTYPES:
+        elif encoding not in (*PLAIN_DTYPES, *INT16_ENCODINGS):
             given = Quantized(
                 (rows * 4).to(torch.int8 if encoding == "int8" else torch.float8_e4m3fn), scales
             )
@@ -151,8 +153,9 @@ class Model:
         return matrix
 
     def _copy(self, matrix: Matrix) -> Matrix:
-        data = allocate(matrix.data.shape, matrix.data.dtype).copy_(matrix.data)
-        return Matrix(matrix.spec, data, matrix.scales, matrix.zeros)
+        parts = (matrix.data, matrix.scales, matrix.zeros, matrix.bound)
+        copies = [part if part is None else allocate(part.shape, part.dtype).copy_(part) for part in parts]
+        return Matrix(matrix.spec, *copies)
 
     def _attention(self) -> None:
         for cache in self.caches:
@@ -256,7 +259,7 @@ def report_argmax_index(model: Model) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", choices=SHAPES, default="135m", help="which SmolLM2's shape")
-    parser.add_argument("--encoding", choices=get_args(Encoding), default="bfloat16")
+    parser.add_argument("--encoding", choices=get_args(Encoding), default="int12")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
@@ -265,7 +268,7 @@ def main() -> None:
     model = Model(CpuKernels(options.threads), SHAPES[options.model], options.encoding)
     limits = MachineLimits(options.threads)
     print(f"{options.model}, {options.encoding}, {options.threads} threads of {host().cpu}")
-    for case in ((1, 1, 192), (4, 1, 192), (8, 1, 192), (32, 1, 192), (1, 128, 128)):
+    for case in ((1, 1, 192), (1, 5, 192), (4, 1, 192), (8, 1, 192), (32, 1, 192), (1, 128, 128)):
         model.arrange(*case)
         name = "step, {} x {} tokens, context {}".format(*case)
         report(name, partial(model.step, *case[:2]), model.step_cost(*case), limits, options.rounds)

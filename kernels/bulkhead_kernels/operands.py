@@ -14,12 +14,14 @@ New memory is zero. Whoever calls this must not touch the result yet: it is a `m
 memory is being counted, and read-only and already full when a standby attaches.
 """
 
-Encoding = Literal["float32", "float16", "bfloat16", "int16", "int8", "int4", "fp8", "mxfp4", "nvfp4"]
+Encoding = Literal[
+    "float32", "float16", "bfloat16", "int16", "int12", "int8", "int4", "fp8", "mxfp4", "nvfp4"
+]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid"]
 
-INT16_RUN, INT16_LENGTH = 128, 32767
-"""In a row of int16, no aligned run of this many inputs may have a greater Euclidean length than this. Such
-a matrix has one scale a row, and serves only the CPU, whose products round activations alike."""
+INT16_ENCODINGS = ("int16", "int12")
+"""Only for the CPU, which rounds plain rows as it packs them, and activations as it multiplies. int12 holds
+the same numbers as int16 in fewer bits, and takes its rows as bfloat16."""
 
 FP8_MAX = 448.0
 """The largest float8_e4m3fn."""
@@ -75,7 +77,7 @@ class Quantized:
     """Rows of a quantized matrix, unpacked. They stand for `(values - zeros) * scales * row_scales`."""
 
     values: Tensor
-    """[rows, inputs]: int16 or int8; uint8 from 0 to 15 for int4; float8_e4m3fn for fp8; for 4-bit floats,
+    """[rows, inputs]: int8; uint8 from 0 to 15 for int4; float8_e4m3fn for fp8; for 4-bit floats,
     uint8 places in `E2M1`."""
     scales: Tensor
     """[rows, groups]: float32, or for 4-bit floats the type in `FLOAT4_SCALES`."""

@@ -260,7 +260,7 @@ def test_the_cpu_takes_int16_by_default_and_else_at_most_the_checkpoints_precisi
     folder = edit_weights(copy_of("llama"), lambda old: {name: each.to(stored) for name, each in old.items()})
     ranks = Ranks(folder, dtype=setting)
     if setting == "auto" and cpu_kernels().int16_is_faster:
-        held = "int16"
+        held = "int12" if stored == torch.bfloat16 else "int16"
     assert ranks.weights[0].blocks[0].attention.qkv.gemms[0].matrix.spec.encoding == held
     assert ranks.loaders[0].kv_dtype == cached
     if setting == "float32":

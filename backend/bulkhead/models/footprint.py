@@ -29,7 +29,8 @@ _TOWER_BUFFERS = 14
 """About how many times a patch's state a tower's buffers are wide, in all."""
 _RANKS_IN_A_HOST = (1, 2, 4, 8)
 # The bits of a value and the bytes of a group's scale, as the CUDA kernels keep them.
-_PACKED = {"int16": (16, 4), "int8": (8, 4), "fp8": (8, 4), "int4": (4, 4), "mxfp4": (4, 1), "nvfp4": (4, 1)}
+_PACKED = {"int8": (8, 4), "fp8": (8, 4), "int4": (4, 4), "mxfp4": (4, 1), "nvfp4": (4, 1)}
+_PACKED |= {"int16": (16, 4), "int12": (12, 4)}
 
 
 def matrix_bytes(spec: WeightSpec) -> int:

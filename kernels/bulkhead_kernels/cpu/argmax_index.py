@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.cpu import panels, screening
+from bulkhead_kernels.cpu.int16.rows import records_shape
 from bulkhead_kernels.cpu.native.program import Launcher
 from bulkhead_kernels.cpu.shapes import expect
 from bulkhead_kernels.interface import ArgmaxIndex
-from bulkhead_kernels.operands import INT16_RUN, Allocate, Matrix
+from bulkhead_kernels.operands import INT16_ENCODINGS, Allocate, Matrix
 
 
 class CpuArgmaxIndex(ArgmaxIndex):
@@ -36,20 +37,19 @@ class CpuArgmaxIndex(ArgmaxIndex):
         expect((tokens,), rows, dtype=torch.int32)
         count = max(0, min(count, spec.outputs))
         used = max(1, -(-count // self._width))
-        steps, rounded = torch.empty(2, tokens, self._padded, dtype=torch.int16, device="cpu")
-        seen, units, facts, ceilings = (
-            torch.empty(tokens, width, dtype=torch.float32, device="cpu")
-            for width in (spec.inputs, -(-spec.inputs // INT16_RUN), len(screening.FACTS), used)
+        rounds = spec.encoding in INT16_ENCODINGS
+        records, rounded = (
+            torch.empty(shape, dtype=torch.int16, device="cpu")
+            for shape in (records_shape(tokens, spec.inputs), (tokens, self._padded))
         )
-        launch(screening.gather, tokens, seen, steps, units, x, rows, spec.inputs, encoding=spec.encoding)
+        seen, facts, ceilings = (
+            torch.empty(tokens, width, dtype=torch.float32, device="cpu")
+            for width in (spec.inputs, len(screening.FACTS), used)
+        )
+        launch(screening.gather, tokens, seen, records, x, rows, spec.inputs, rounds=rounds)
         launch(screening.round_rows, tokens, rounded, facts, seen, self._columns, spec.inputs)
         launch(
             screening.screen, tokens, ceilings, rounded, facts, self._data, self._outputs, spec.inputs, used
         )
-        operands = (
-            steps if spec.encoding == "int16" else seen,
-            units,
-            count,
-            *panels.arguments(self._matrix),
-        )
+        operands = (records if rounds else seen, count, *panels.arguments(self._matrix))
         launch(screening.choose, tokens, out, ceilings, *operands, encoding=spec.encoding)

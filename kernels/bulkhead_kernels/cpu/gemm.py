@@ -62,20 +62,20 @@ def _multiply_one_row(launch: Launch, out: Pointer, x: Pointer, matrix: Panels, 
             finish(out, sums + n * width, panel * width, width, matrix, bias)
 
 
-def streams_of(launch: Launch, panels: Value) -> list[tuple[Value, Value]]:
+def streams_of(launch: Launch, panels: Value, streams: int = STREAMS) -> list[tuple[Value, Value]]:
     """A task's panels for a single row, each with whether it is more than a repeat of the task's first.
 
     Only memory's speed counts then, and that is best for a few long streams with no prefetch of ours. So
-    each thread has an equal part of the panels, and a task takes one from each quarter of a part.
+    each thread has an equal part of the panels, and a task takes one from each of `streams` pieces of a part.
     """
-    parts = minimum(launch.threads, ceil_div(panels, STREAMS))
-    length = ceil_div(ceil_div(panels, parts), STREAMS)
+    parts = minimum(launch.threads, ceil_div(panels, streams))
+    length = ceil_div(ceil_div(panels, parts), streams)
     task = launch.task(parts * length)
     part = task // length
     first, stop = panels * part // parts + task % length, panels * (part + 1) // parts
     with when(first >= stop):
         leave()
-    wanted = [first + n * length < stop for n in range(STREAMS)]
+    wanted = [first + n * length < stop for n in range(streams)]
     return [(select(inside, first + n * length, first), inside) for n, inside in enumerate(wanted)]
 
 

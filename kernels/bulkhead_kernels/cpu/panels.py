@@ -19,7 +19,6 @@ from bulkhead_kernels.cpu.native.memory import Pointer
 from bulkhead_kernels.cpu.native.program import Launcher
 from bulkhead_kernels.cpu.native.values import (
     F32,
-    I16,
     Operand,
     Value,
     ceil_div,
@@ -30,6 +29,7 @@ from bulkhead_kernels.cpu.native.values import (
 )
 from bulkhead_kernels.operands import (
     FLOAT4_SCALES,
+    INT16_ENCODINGS,
     PLAIN_DTYPES,
     Allocate,
     Encoding,
@@ -47,9 +47,9 @@ _Order = Literal["plain", "paired", "nibbles"]
 """Where the two vectors lie: one after the other, or lane by lane in a 32-bit word or in a byte."""
 _ROWS_AT_ONCE, _INPUTS_AT_ONCE = 1024, 256
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
-_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int16": 16, "int8": 8, "fp8": 8, "int4": 4}
+_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8, "fp8": 8, "int4": 4}
 _BITS |= dict.fromkeys(FLOAT4_SCALES, 4)
-_VALUE_DTYPES = {"int16": torch.int16, "int8": torch.int8, "int4": torch.uint8, "fp8": torch.float8_e4m3fn}
+_VALUE_DTYPES = {"int8": torch.int8, "int4": torch.uint8, "fp8": torch.float8_e4m3fn}
 _VALUE_DTYPES |= dict.fromkeys(FLOAT4_SCALES, torch.uint8)
 _ROW_SCALE_BYTES = {"nvfp4": 4}
 # An fp8 number moved into a float16's bits is this many times too small.
@@ -61,11 +61,8 @@ def padded(inputs: _Count) -> _Count:
 
 
 def lay_out(spec: WeightSpec, lanes: int, allocate: Allocate) -> Matrix:
-    if spec.encoding == "int16" and spec.group:
-        raise ValueError("a matrix of int16 has no groups")
     panels = -(-spec.outputs // (STRIP_VECTORS * lanes)) * 2
-    inputs = padded(spec.inputs) if spec.encoding == "int16" else spec.inputs
-    data = allocate((spec.stack, panels, inputs, 2 * lanes * _BITS[spec.encoding] // 8), torch.uint8)
+    data = allocate((spec.stack, panels, spec.inputs, 2 * lanes * _BITS[spec.encoding] // 8), torch.uint8)
     if spec.encoding in PLAIN_DTYPES:
         return Matrix(spec, data)
     shape = (spec.stack, panels, spec.groups + _ROW_SCALE_BYTES.get(spec.encoding, 0), 2 * lanes)
@@ -75,7 +72,7 @@ def lay_out(spec: WeightSpec, lanes: int, allocate: Allocate) -> Matrix:
 
 def check_rows(spec: WeightSpec, rows: Tensor | Quantized, first: int) -> None:
     values = rows.values if isinstance(rows, Quantized) else rows
-    if isinstance(rows, Quantized) == (spec.encoding in PLAIN_DTYPES):
+    if isinstance(rows, Quantized) == (spec.encoding in (*PLAIN_DTYPES, *INT16_ENCODINGS)):
         raise ValueError(f"a matrix of {spec.encoding} cannot be packed from a {type(rows).__name__}")
     if values.shape[1:] != (spec.inputs,) or not 0 <= first <= spec.outputs - len(values):
         raise ValueError(f"rows of shape {tuple(values.shape)} from {first} on do not fit {spec}")
@@ -105,9 +102,6 @@ def pack(launcher: Launcher, matrix: Matrix, rows: Tensor | Quantized, first: in
     values = rows.values
     assert matrix.scales is not None
     shape, factor = (len(values), spec.groups), _FP8_SHORTFALL if spec.encoding == "fp8" else 1.0
-    if spec.encoding == "int16":
-        values = torch.nn.functional.pad(values, (0, 1)) if spec.inputs % 2 else values
-        values = values.contiguous().view(torch.int32)
     place(matrix.data, values, first, "nibbles" if _BITS[spec.encoding] == 4 else "plain")
     if spec.encoding in FLOAT4_SCALES:
         if rows.scales.dtype != FLOAT4_SCALES[spec.encoding]:
@@ -182,7 +176,7 @@ class Panels:
 
     @property
     def panel_bytes(self) -> Value:
-        return (padded(self.inputs) if self.encoding == "int16" else self.inputs) * self.step_bytes
+        return self.inputs * self.step_bytes
 
     def start(self, panel: Value) -> Pointer:
         return self.data + panel * self.panel_bytes
@@ -225,10 +219,6 @@ class Panels:
             case "mxfp4" | "nvfp4":
                 pairs = place.load()
                 return [float4.widen(pairs), float4.widen(pairs >> 4)]
-            case "int16":
-                odd = value(index) & 1
-                pairs = [(start + (index - odd) * self.step_bytes).cast("int32").load(n) for n in halves]
-                return [(words >> odd * 16).to(I16).to(F32) for words in pairs]
             case _:
                 return [place.cast(self.encoding).load(half) for half in halves]
 

@@ -12,12 +12,15 @@ Taking out each input's mean and spread is what makes the ceilings tight on trai
 import math
 from collections.abc import Callable
 
-from bulkhead_kernels.cpu import gemm, integers
+from bulkhead_kernels.cpu import gemm
 from bulkhead_kernels.cpu.gemm import STREAMS, TASK_ROWS, streams_of, tiles_of
-from bulkhead_kernels.cpu.integers import LARGEST, ROUNDER, clear_end, fetcher, pair_tile
+from bulkhead_kernels.cpu.int16 import gemm as int16_gemm
+from bulkhead_kernels.cpu.int16.layout import Pairs
+from bulkhead_kernels.cpu.int16.rows import RECORD, RUN, round_row, unit_of
+from bulkhead_kernels.cpu.integers import ROUNDER, UNROLL, fetcher
 from bulkhead_kernels.cpu.native.flow import leave, loop, spans, when
 from bulkhead_kernels.cpu.native.launch import Launch
-from bulkhead_kernels.cpu.native.memory import Pointer, local
+from bulkhead_kernels.cpu.native.memory import Pointer, barrier, local
 from bulkhead_kernels.cpu.native.values import (
     F32,
     I32,
@@ -28,19 +31,20 @@ from bulkhead_kernels.cpu.native.values import (
     intrinsic,
     maximum,
     minimum,
+    pair_products,
     select,
     target,
     value,
     vector,
 )
 from bulkhead_kernels.cpu.panels import Panels, padded
-from bulkhead_kernels.operands import INT16_RUN, Encoding
+from bulkhead_kernels.operands import INT16_ENCODINGS, Encoding
 
 FACTS = UNIT, LENGTH, MISS, OFFSET = range(4)
 """Of a rounded row: the worth of one step, its length, what rounding can add for each unit of an output's
 scale, and its product with the means."""
 
-_BYTE = 127
+_BYTE, _LARGEST_STEP = 127, 32000.0
 _SAMPLED_PANELS, _SURVEYED_INPUTS = 256, 16
 _SMALL = 1e-15
 """Its square is still a normal float32, so no length is lost to underflow."""
@@ -60,6 +64,10 @@ def _nearest(x: Value) -> Value:
     return x + ROUNDER - ROUNDER
 
 
+def _matrix(encoding: Encoding, given: tuple[Pointer | Value, ...]) -> Panels:
+    return (Pairs if encoding in INT16_ENCODINGS else Panels).of(encoding, given)
+
+
 def _weights(matrix: Panels, panel: Value, index: Value) -> list[Value]:
     steps, scales = matrix.weights(matrix.start(panel), index, []), matrix.group_scales(panel, value(0))
     return [each * scale for each, scale in zip(steps, scales, strict=True)] if scales else steps
@@ -67,7 +75,7 @@ def _weights(matrix: Panels, panel: Value, index: Value) -> list[Value]:
 
 def survey(launch: Launch, columns: Pointer, *given: Pointer | Value, encoding: Encoding) -> None:
     """Estimate each input's mean and spread. Any finite values are correct, and good ones are fast."""
-    matrix = Panels.of(encoding, given)
+    matrix = _matrix(encoding, given)
     panels = maximum(matrix.outputs // (2 * target().lanes), 1)
     step = ceil_div(panels, _SAMPLED_PANELS)
     count = (ceil_div(panels, step) * 2 * target().lanes).to(F32)
@@ -94,7 +102,7 @@ def draw(
     encoding: Encoding,
 ) -> None:
     """Fill a panel of the argmax index. It holds pairs of inputs: [pair, output, 2]."""
-    matrix, lanes = Panels.of(encoding, given), target().lanes
+    matrix, lanes = _matrix(encoding, given), target().lanes
     panel = launch.task(ceil_div(matrix.outputs, 2 * lanes))
     for half in range(2):
 
@@ -127,25 +135,17 @@ def draw(
 
 
 def gather(
-    launch: Launch,
-    out: Pointer,
-    steps: Pointer,
-    units: Pointer,
-    x: Pointer,
-    rows: Pointer,
-    inputs: Value,
-    *,
-    encoding: Encoding,
+    launch: Launch, out: Pointer, records: Pointer, x: Pointer, rows: Pointer, inputs: Value, *, rounds: bool
 ) -> None:
-    """Copy the wanted rows as the matrix will see them. For int16 that is also as `steps` and `units`."""
+    """Copy the wanted rows as the matrix will see them. One that `rounds` also gets their records."""
     for row in launch.rows(inputs * 4):
-        source = x.row(rows[row])
-        if encoding == "int16":
-            integers.round_row(steps.row(row), units.row(row), source, inputs)
+        source, mine = x.row(rows[row]), records + row * RECORD
+        if rounds:
+            round_row(mine, source, inputs)
         for span in spans(inputs):
-            if encoding == "int16":
-                unit = units.row(row)[span.start // INT16_RUN]
-                out.row(row).store(span, steps.row(row).load(span.start).to(F32) * unit)
+            if rounds:
+                record = mine.row(span.start // RUN)
+                out.row(row).store(span, record.load(span.start % RUN).to(F32) * unit_of(record)[0])
             else:
                 out.row(row).store(span, source.load(span))
 
@@ -163,8 +163,8 @@ def round_rows(
             squares.set(fma(items, items, squares))
             offset.set(fma(source.load(span), columns.load(span), offset))
         length = _length(squares.sum(), inputs)
-        unit = maximum(peak.fold(maximum) / LARGEST, length * root * (_BYTE / 2**30))
-        clear_end(rounded.row(row), inputs)
+        unit = maximum(peak.fold(maximum) / _LARGEST_STEP, length * root * (_BYTE / 2**30))
+        _clear_end(rounded.row(row), inputs)
         for span in spans(inputs):
             steps = source.load(span) * columns.row(1).load(span) / unit + ROUNDER
             rounded.row(row).store(span.start, steps.bits_as(I32))
@@ -187,7 +187,7 @@ def screen(
 
     def bound(rows: list[Value], some: list[Value], fetch: Callable[[], None] | None = None) -> None:
         sources, starts = [rounded.row(row).pinned() for row in rows], [data.row(n).pinned() for n in some]
-        totals = pair_tile(sources, starts, (0, padded(inputs) // 2), fetch)
+        totals = _pair_tile(sources, starts, padded(inputs) // 2, fetch)
         for row, sums in zip(rows, totals, strict=True):
             for n, panel in enumerate(some):
                 ceilings.row(row)[panel] = _ceiling(
@@ -206,6 +206,32 @@ def screen(
                 bound([band + row + n for n in range(count)], [panel], fetch)
 
 
+def _clear_end(rounded: Pointer, inputs: Value) -> None:
+    """Before a row is stored in whole vectors."""
+    for at in loop(inputs & -target().lanes, padded(inputs), target().lanes):
+        rounded.store(at, value(0, I32))
+
+
+def _pair_tile(
+    sources: list[Pointer], starts: list[Pointer], pairs: Value, fetch: Callable[[], None] | None
+) -> list[list[Variable]]:
+    """The sums of so many pairs of inputs, for each rounded row and each vector of each panel."""
+    lanes = target().lanes
+    totals = [[Variable(vector(value(0, I32))) for _ in range(2 * len(starts))] for _ in sources]
+    for first in loop(0, pairs, UNROLL):
+        if fetch:
+            fetch()
+        for pair in (first + n for n in range(UNROLL)):
+            for n, start in enumerate(starts):
+                held = [start.load_pairs((2 * pair + half) * 2 * lanes) for half in range(2)]
+                for row, source in zip(totals, sources, strict=True):
+                    repeated = vector(source.cast("int32")[pair].to(I32))
+                    for total, items in zip(row[2 * n :], held, strict=False):
+                        total.set((total + pair_products(repeated, items)).settled())
+                    barrier()
+    return totals
+
+
 def _ceiling(sums: list[Variable], facts: Pointer, outputs: Pointer) -> Value:
     lanes, halves = target().lanes, []
     for half, total in enumerate(sums):
@@ -220,13 +246,12 @@ def choose(
     out: Pointer,
     ceilings: Pointer,
     x: Pointer,
-    units: Pointer,
     count: Value,
     *given: Pointer | Value,
     encoding: Encoding,
 ) -> None:
     """The largest of the first `count` outputs, and its number."""
-    matrix, lanes = Panels.of(encoding, given), target().lanes
+    matrix, lanes = _matrix(encoding, given), target().lanes
     row, panels = launch.task(launch.tokens), ceil_div(count, 2 * lanes)
     mine, result, sums = ceilings.row(row), out.row(row), local(1, 2 * lanes)
     best, winner = Variable(-math.inf), Variable(0)
@@ -240,8 +265,8 @@ def choose(
             with when((span.keep(mine.load(span), -math.inf) >= bar).any()):
                 for panel in loop(span.start, minimum(span.start + lanes, panels)):
                     with when((mine[panel] >= bar) & (mine[panel] >= best)):
-                        if encoding == "int16":
-                            integers.multiply_panels(sums, x.row(row), units.row(row), matrix, [panel])
+                        if isinstance(matrix, Pairs):
+                            int16_gemm.multiply_panels(sums, x + row * RECORD, matrix, [panel])
                         else:
                             gemm.multiply_panels(sums, x.row(row), matrix, [panel])
                         mine[panel] = math.nan

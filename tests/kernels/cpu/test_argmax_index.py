@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-from bulkhead.models.loader.quantization.rounding import to_int16
 from bulkhead_kernels.cpu.native.target import host
 from bulkhead_kernels.operands import PLAIN_DTYPES, WeightSpec
 
@@ -22,7 +21,7 @@ def normal(seed, *shape):
 
 def with_index(kernels, weights, encoding="float32"):
     matrix = kernels.matrix(WeightSpec(*weights.shape, encoding), zeros)
-    kernels.pack(matrix, to_int16(weights) if encoding == "int16" else weights)
+    kernels.pack(matrix, weights)
     argmax_index = kernels.argmax_index(matrix, zeros)
     argmax_index.fill()
     return matrix, argmax_index
@@ -48,7 +47,7 @@ def check(kernels, weights, x, encoding="float32"):
     assert torch.equal(largest(argmax_index, x[:1], len(weights)), expected[:1])
 
 
-@pytest.mark.parametrize("encoding", [*PLAIN_DTYPES, "int16"])
+@pytest.mark.parametrize("encoding", [*PLAIN_DTYPES, "int12"])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (17, 7), (333, 50), (1000, 129)])
 def test_any_size_rows_and_count(kernels, encoding, outputs, inputs):
     matrix, argmax_index = with_index(kernels, normal(1, outputs, inputs), encoding)
@@ -95,7 +94,7 @@ def test_long_rows_do_not_overflow(kernels):
     check(kernels, weights, weights[::5].clone())
 
 
-@pytest.mark.parametrize("encoding", ["float32", "int16"])
+@pytest.mark.parametrize("encoding", ["float32", "int12"])
 def test_one_huge_input_does_not_hide_the_others(kernels, encoding):
     """The argmax index holds these weights exactly, and rounding leaves nothing of the other inputs."""
     signs = normal(1, 200, 64).sign()

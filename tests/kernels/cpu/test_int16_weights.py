@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from bulkhead_kernels.checks.trial import Trial
-from bulkhead_kernels.operands import INT16_LENGTH, INT16_RUN, WeightSpec
+from bulkhead_kernels.cpu.int16.rows import LARGEST, RUN, WEIGHT_LENGTH
+from bulkhead_kernels.operands import WeightSpec
 
 
 def round_trip(kernels, rows):
@@ -22,11 +23,12 @@ def noise(*shape):
 
 
 def assert_nearest_steps(kernels, rows):
-    """Of the least scale at which no run is too long."""
+    """Of the least scale at which no step is too large and no run too long."""
     held, scales = round_trip(kernels, rows)
     assert torch.equal(held, (rows.double() / scales).round() * scales)
-    longest = torch.stack([run.norm(dim=1) for run in (held / scales).split(INT16_RUN, 1)]).amax(0)
-    assert (longest <= INT16_LENGTH).all() and (longest > 0.49 * INT16_LENGTH).all()
+    longest = torch.stack([run.norm(dim=1) for run in (held / scales).split(RUN, 1)]).amax(0)
+    share = torch.maximum(longest / WEIGHT_LENGTH, (held / scales).abs().amax(1) / LARGEST)
+    assert (share <= 1).all() and (share > 0.49).all()
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])

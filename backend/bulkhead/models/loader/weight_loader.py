@@ -143,11 +143,13 @@ class WeightLoader:
     ) -> StoredSlice:
         """Find a matrix in the checkpoint, and check its shape. `gemms` or `stack` then places it."""
         reader = self._as_stored(piece, role, transposed)
-        if isinstance(reader, PlainReader) and (rounding := self._rounding(role)):
-            # The kernels round to int16 as they pack.
-            is_int16 = rounding.encoding == "int16"
-            reader = replace(reader, encoding="int16") if is_int16 else RoundingReader(reader, rounding)
-        return StoredSlice(piece, reader)
+        if not (isinstance(reader, PlainReader) and (rounding := self._rounding(role))):
+            return StoredSlice(piece, reader)
+        if rounding.encoding != "int16":
+            return StoredSlice(piece, RoundingReader(reader, rounding))
+        # The kernels round to int16 as they pack. Asked for by name, it spares a large batch the unpacking.
+        is_packed = reader.encoding == "bfloat16" and self._settings.quantization != "int16"
+        return StoredSlice(piece, replace(reader, encoding="int12" if is_packed else "int16"))
 
     def open_convolution(self, module: str, shape: tuple[int, ...]) -> StoredSlice:
         """All of a convolution's weights, as a matrix with a row for each output."""

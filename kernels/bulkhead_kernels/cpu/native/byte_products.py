@@ -5,6 +5,8 @@ every four bytes, and a pair's own sum saturates. Each instruction has a twin in
 can run the forms and widths that it lacks.
 """
 
+from llvmlite import ir
+
 from bulkhead_kernels.cpu.native.values import (
     I8,
     I16,
@@ -14,6 +16,7 @@ from bulkhead_kernels.cpu.native.values import (
     maximum,
     minimum,
     pair_products,
+    select,
     shaped,
     target,
     value,
@@ -21,23 +24,40 @@ from bulkhead_kernels.cpu.native.values import (
 )
 
 _PAIR_SUMS = {8: ("avx2", "avx2.pmadd.ub.sw"), 16: ("avx512bw", "avx512.pmaddubs.w.512")}
+_LOOK_UPS = {8: ("avx2", "avx2.pshuf.b"), 16: ("avx512bw", "avx512.pshuf.b.512")}
 _QUAD_SUMS = {8: ("avxvnni", "avx512.vpdpbusd.256"), 16: ("avx512vnni", "avx512.vpdpbusd.512")}
 
 
 def add_products(total: Value, unsigned: Value, signed: Value) -> Value:
-    machine, lanes = target(), total.lanes
-    feature, name = (_QUAD_SUMS if machine.vnni else _PAIR_SUMS).get(lanes, ("", ""))
-    is_native = bool(name) and machine.has(feature)
-    if machine.vnni:
-        if is_native:
-            return Value(call(f"llvm.x86.{name}", total.type, total.ir, unsigned.ir, signed.ir))
-        return total + _neighbours_added(_pair_sums(unsigned, signed))
-    if is_native:
-        operands = (unsigned.recut(I8).ir, signed.recut(I8).ir)
-        pairs = Value(call(f"llvm.x86.{name}", shaped(I16, 2 * lanes), *operands))
-    else:
-        pairs = maximum(minimum(_pair_sums(unsigned, signed), 2**15 - 1), -(2**15)).to(I16)
-    return (total.recut(I16) + pairs).recut(I32)
+    if not target().vnni:
+        return (total.recut(I16) + pair_sums(unsigned, signed)).recut(I32)
+    if name := _native(_QUAD_SUMS, total):
+        return Value(call(name, total.type, total.ir, unsigned.ir, signed.ir))
+    return total + _neighbours_added(_pair_sums(unsigned, signed))
+
+
+def pair_sums(unsigned: Value, signed: Value) -> Value:
+    """In lanes of 16 bits."""
+    if name := _native(_PAIR_SUMS, signed):
+        return Value(call(name, shaped(I16, 2 * signed.lanes), unsigned.recut(I8).ir, signed.recut(I8).ir))
+    return maximum(minimum(_pair_sums(unsigned, signed), 2**15 - 1), -(2**15)).to(I16)
+
+
+def look_up(table: list[int], codes: Value) -> Value:
+    """Each byte, which is under 16, is replaced by that entry of the table."""
+    indices = codes.recut(I8)
+    if name := _native(_LOOK_UPS, codes):
+        entries = ir.Constant(indices.type, table * (indices.lanes // len(table)))
+        return Value(call(name, indices.type, entries, indices.ir)).recut(I32)
+    found = vector(value(0, I8), indices.lanes)
+    for index, entry in enumerate(table):
+        found = select(indices.equals(index), value(entry, I8), found)
+    return found.recut(I32)
+
+
+def _native(instructions: dict[int, tuple[str, str]], operand: Value) -> str | None:
+    feature, name = instructions.get(operand.lanes, ("", ""))
+    return f"llvm.x86.{name}" if name and target().has(feature) else None
 
 
 def widened(total: Value) -> Value:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.cpu import experts as grouped
-from bulkhead_kernels.cpu import gemm, integers, panels, quads, rowwise
+from bulkhead_kernels.cpu import gemm, panels, rowwise
 from bulkhead_kernels.cpu.ops.base import CpuOps
 from bulkhead_kernels.cpu.routing import route
 from bulkhead_kernels.cpu.shapes import expect
@@ -71,12 +71,9 @@ class CpuExpertOps(CpuOps, MatrixKernels, ExpertKernels):
         before, after = (weights, None) if experts.weighs_inputs else (None, weights)
 
         def multiply(out: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None) -> None:
-            if quads.serves(matrix.spec, self._target):
-                return self._multiply_bytes(out, x, matrix, bias, tokens, top_k, bands)
+            if self._layout(matrix.spec) is not panels:
+                return self._multiply_integers(out, x, matrix, bias, tokens, top_k, bands)
             given = panels.arguments(matrix)
-            if matrix.spec.encoding == "int16":
-                rounded = self._rounded_to_int16(x, tokens, top_k)
-                return launch(integers.multiply_stacked, tokens, out, *rounded, bands, bias, *given)
             launch(grouped.multiply, tokens, out, x, bands, bias, *given, encoding=matrix.spec.encoding)
 
         launch(grouped.sort, tokens, places, bands, chosen, top_k, experts=count)
