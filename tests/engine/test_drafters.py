@@ -76,14 +76,12 @@ def test_an_mtp_head_that_agrees_is_accepted_and_changes_nothing_through_a_swap(
     assert stats.restarts["crash"] == 1 and stats.accepted_guesses < stats.guessed_tokens
 
 
-def test_on_two_ranks(tmp_path):
-    """The lengths adapt, so the ranks also have to agree on where a draft ends."""
+def test_both_methods_on_two_ranks(tmp_path):
     model = write_agreeing_head(tmp_path, "deepseek_v3")
     results = []
-    for speculation in (None, {"method": "mtp"}, {"method": "draft_model", "model": model}):
+    for speculation in (None, FIXED | {"method": "mtp"}, FIXED | {"method": "draft_model", "model": model}):
         with Engine(model, standby=False, tensor_parallel_size=2, speculative_config=speculation) as engine:
-            each = zip(PROMPTS[:4], WITHOUT_ADAPTERS, strict=False)
-            results.append(essence(engine.generate(*request, progress=False)[0] for request in each))
+            results.append(essence(engine.generate(PROMPTS[:4], WITHOUT_ADAPTERS[:4], progress=False)))
             stats = engine.stats()
         assert bool(stats.accepted_guesses) == bool(speculation) and not any(stats.restarts.values())
     assert results[0] == results[1] == results[2]

@@ -131,7 +131,7 @@ def test_a_draft_model_drafts_what_transformers_generates_whatever_stood(rank, s
         assert drafts == reference_greedy(small, sequences, 3)
         assert list(map(rank.proposer.num_cached, (0, 1))) == list(map(len, sequences))
         for tokens, draft, count in zip(sequences, drafts, standing, strict=True):
-            tokens += [*draft[:count], 7]
+            tokens += [*draft[:count], 7, 8]  # The second is from a step without drafts.
 
 
 def test_a_draft_model_catches_up_within_its_budget_the_shortest_lag_first(rank, small):
