@@ -1,10 +1,11 @@
 """The ranks' real `Speculator` over a `SimulatedRunner`, with the real prompt lookup or a seeded drafter."""
 
-import copy
 import random
 from dataclasses import dataclass, field
 
-from bulkhead.ipc.messages import StepOutput
+from msgspec import msgpack
+
+from bulkhead.ipc.messages import Step, StepOutput
 from bulkhead.settings import Speculation
 from bulkhead.worker.speculation.ngram import NgramProposer
 from bulkhead.worker.speculation.proposer import Proposer
@@ -67,7 +68,7 @@ class SimulatedSpeculation:
 
         def run(step, observe):
             nonlocal computed
-            computed = copy.deepcopy(step) if stages > 1 else None
+            computed = msgpack.encode(step)
             parts[:], output = (compute or runner.run)(step)
             self.now += max(1, len(step.tokens) / self.free_tokens)
             return lambda: output
@@ -81,11 +82,11 @@ class SimulatedSpeculation:
         first_stage, last_stage = speculator(lambda *_: lambda: StepOutput(0)), speculator(run)
 
         def run_stages(step):
-            early = copy.deepcopy(step) if stages > 1 else step
+            early = msgpack.decode(msgpack.encode(step), type=Step)
             output = last_stage.run(step)()
             if stages > 1:
                 first_stage.run(early)()
-                assert early == computed
+                assert msgpack.encode(early) == computed
             return parts, output
 
         return run_stages

@@ -14,16 +14,15 @@ from bulkhead.settings import Speculation
 _HOPED_ACCEPTANCE, _HOPE_WEIGHT = 0.7, 2
 _MEMORY_PER_STEP = 0.99
 """What is known of all sequences fades toward that hope, so that a drafter which did badly is tried again."""
-_OTHERS_WEIGHT, _MEMORY_PER_TOKEN = 4, 0.97
+_OTHERS_WEIGHT, _MEMORY_PER_TOKEN = 12, 0.97
 """A sequence's own record fades toward that of all."""
-_FILL_MEMORY, _MIN_FILL = 0.95, 0.1
 _MIN_CATCH_UP_TOKENS = 16
 """Fewer cost little more than a draft does."""
 _CATCH_UP_CHUNKS = 8
 """A draft model is several times faster than the model, so it takes so many of a prompt's chunks at once."""
 _EXPECTED_TOKENS = 128
 """An answer is taken to go on for at least so long, if its limit allows."""
-_STEPS_PER_PLAN = 4
+_STEPS_PER_PLAN = 2
 
 
 class _Candidate(NamedTuple):
@@ -40,12 +39,12 @@ class DraftPlanner:
         self._settings, self._step_tokens, self._stages = settings, step_tokens, stages
         self._catches_up = settings.method == "draft_model"
         self._model_costs, self._draft_costs = MeasuredCosts(), MeasuredCosts()
-        """Of a step by its tokens, and of one draft token each by the number of sequences."""
+        """Of a step by its tokens, and of a drafter's pass by the number of sequences."""
         self._catch_up_costs = MeasuredCosts()
         """Of one token."""
         self._acceptance = Acceptance()
-        self._fill = 1.0
-        """How much of their room the ranks use."""
+        self._starts, self._goes_on = Acceptance(), Acceptance()
+        """How often the ranks put a first draft into their room, and how often one more."""
         self._min_chance = 0.0
         self._now = self._next_plan = self._planned_batch = 0
         self.num_drafted = self.num_accepted = 0
@@ -69,8 +68,7 @@ class DraftPlanner:
 
     def _candidates(self, sequences: list[Sequence]) -> list[_Candidate]:
         """The likeliest first."""
-        usual = self._acceptance.rate(_HOPED_ACCEPTANCE, _HOPE_WEIGHT)
-        candidates = []
+        usual, candidates = self._acceptance.rate(_HOPED_ACCEPTANCE, _HOPE_WEIGHT), []
         for sequence in sequences:
             sequence.acceptance.fade(_MEMORY_PER_TOKEN, len(sequence.tokens))
             rate = sequence.acceptance.rate(usual, _OTHERS_WEIGHT)
@@ -79,7 +77,7 @@ class DraftPlanner:
         return sorted(candidates, key=lambda candidate: -candidate.chance)
 
     def _best(self, candidates: list[_Candidate], batch: int) -> list[_Candidate]:
-        """As many of the first as give the most tokens a second."""
+        """As many of the first as give the most tokens a second. It also sets `_min_chance` to suit them."""
         model_s, draft_s = self._model_costs.curve(self._now), self._draft_costs.curve(self._now)
         # Each of a pipeline's steps takes a share of the sequences.
         shares = min(batch, self._stages)
@@ -87,21 +85,32 @@ class DraftPlanner:
         if not plain_s:
             self._next_plan = self._now + 1
             return []
-        tokens, other_s, num_drafting, longest = float(batch), 0.0, 0, 0
-        best_count, best_speed, self._min_chance = 0, batch / plain_s, 0.0
-        for count, (chance, length, sequence) in enumerate(
-            candidates[: shares * self._step_tokens - batch], 1
-        ):
-            tokens += self._fill * chance
-            longest = max(longest, length)
+        starts, goes_on = self._starts.rate(1, 1), self._goes_on.rate(1, 1)
+        tokens, seconds, passes = float(batch), plain_s, 0.0
+        # The step's time if all its room so far were used, and if only that for first drafts were.
+        full_s = firsts_s = plain_s
+        best_count = num_drafting = longest = 0
+        best_speed = tokens / seconds
+        del candidates[shares * self._step_tokens - batch :]
+        for count, (chance, length, sequence) in enumerate(candidates, 1):
+            # Room costs time only as often as the ranks fill it.
+            offered = starts * goes_on ** (length - 1)
+            added_s = max(0.0, model_s(-(-(batch + count) // shares)) - full_s)
+            full_s += added_s
+            tokens += starts * chance
+            seconds += offered * added_s
             if length == 1:
                 num_drafting += 1
-                other_s += catch_up_s * self._catch_up_per_step(sequence)
-            verify_s = max(0.0, model_s(-(-(batch + count) // shares)) - plain_s)
-            drafts_s = self._fill * verify_s + longest * draft_s(num_drafting)
-            if (speed := tokens / (plain_s + drafts_s + other_s)) > best_speed:
+                seconds += catch_up_s * self._catch_up_per_step(sequence)
+                firsts_s = full_s
+            # One pass of a drafter serves all sequences.
+            if length > longest:
+                longest, passes = length, passes + min(1, offered * num_drafting)
+            pass_s = draft_s(num_drafting)
+            if (speed := tokens / (seconds + passes * pass_s)) > best_speed:
                 best_count, best_speed = count, speed
-                self._min_chance = speed * drafts_s / (self._fill * count)
+                further_s = pass_s / num_drafting + (full_s - firsts_s) / max(1, count - num_drafting)
+                self._min_chance = speed * further_s / _HOPED_ACCEPTANCE
         return candidates[:best_count]
 
     def _catch_up_per_step(self, sequence: Sequence) -> float:
@@ -126,26 +135,31 @@ class DraftPlanner:
     def record(self, entries: list[ScheduledSequence], result: StepOutput) -> None:
         """Before the step is committed."""
         self._now += 1
-        self._acceptance.fade(_MEMORY_PER_STEP, self._now)
+        for counts in (self._acceptance, self._starts, self._goes_on):
+            counts.fade(_MEMORY_PER_STEP, self._now)
         drafting = [entry for entry in entries if entry.draft_tokens]
         room = drafted = caught_up = 0
         for entry, verified in zip(drafting, result.verified, strict=True):
             room += len(entry.draft_tokens)
             drafted += verified.num_drafts
+            self._starts.add(1, min(1, verified.num_drafts))
+            if verified.num_drafts:
+                self._goes_on.add(len(entry.draft_tokens) - 1, verified.num_drafts - 1)
             if entry.current:
                 caught_up += verified.drafter_position - entry.sequence.blocks.drafter_position
-            if entry.current and not entry.sequence.diagnostic:
+            if entry.current and verified.num_drafts and not entry.sequence.diagnostic:
                 self.num_drafted += verified.num_drafts
                 self.num_accepted += verified.num_accepted
-                self._acceptance.add(verified.num_drafts, verified.num_accepted)
-                entry.sequence.acceptance.add(verified.num_drafts, verified.num_accepted)
+                # A draft that ends early counts as rejected there: the rest of its room gained nothing.
+                for acceptance in (self._acceptance, entry.sequence.acceptance):
+                    acceptance.add(len(entry.draft_tokens), verified.num_accepted)
         tokens = sum(entry.num_scheduled_tokens for entry in entries) - room + drafted
         self._model_costs.record(tokens, result.model_s, self._now)
         if not drafting:
             return
-        longest = max(len(entry.draft_tokens) for entry in drafting)
+        longest = max(1, *(verified.num_drafts for verified in result.verified))
         if caught_up >= _MIN_CATCH_UP_TOKENS + room:
-            self._catch_up_costs.record(1, result.draft_s / caught_up, self._now)
+            later_passes_s = (longest - 1) * self._draft_costs.curve(self._now)(len(drafting))
+            self._catch_up_costs.record(1, max(0.0, result.draft_s - later_passes_s) / caught_up, self._now)
         else:
             self._draft_costs.record(len(drafting), result.draft_s / longest, self._now)
-            self._fill = max(_MIN_FILL, _FILL_MEMORY * self._fill + (1 - _FILL_MEMORY) * drafted / room)

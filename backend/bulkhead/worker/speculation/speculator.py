@@ -84,7 +84,8 @@ class Speculator:
         self._resolve(step, rows, firsts, drafting)
 
         started = self._clock()
-        drafts = {index: [] for index in with_room} | self._draft(step, drafting, firsts)
+        drafts: dict[int, list[int]] = {index: [] for index in with_room}
+        drafts |= self._draft(step, drafting, firsts)
         drafted = self._clock()
         if drafts:
             fill_in(step, drafts)
