@@ -76,8 +76,8 @@ class SystemFactory:
         flags = (
             f"-t {num_cores()} -np {load.streams} -c {slot * load.streams} --cache-ram 0 --no-cache-prompt"
         )
-        # On the CPU its flash attention is level with the plain one at these loads, or slower.
-        flags += " -fa off"
+        # On the CPU its flash attention is faster in a batch, and not for one stream.
+        flags += " -fa on" if load.streams > 1 else " -fa off"
         return LlamaServer([*command, *flags.split(), *shlex.split(self.peer_flags)])
 
     def _openvino(self, name: str, load: Workload) -> System:
