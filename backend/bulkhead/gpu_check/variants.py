@@ -103,7 +103,7 @@ def _speculation(folder: Path) -> Variant:
     config, weights = random_model()
     head = weights["lm_head"]
     head[1], head[2:] = -head[0], head[2:] / 64
-    settings = {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1}}
+    settings = {"speculative_config": {"method": "ngram", "prompt_lookup_min": 1, "adaptive": False}}
     return Variant({None: write_model(folder / "model", config, weights)}, settings, prompt_ids=2)
 
 

@@ -55,6 +55,17 @@ class ThreadedLoadWorker(ReportingWorker):
 
 
 class CheckedWorker(ReportingWorker):
+    def load(self, command: Load) -> Loaded:
+        synchronize = self.device.synchronize
+
+        def wait_on_purpose() -> None:
+            with warnings.catch_warnings(action="ignore"):
+                synchronize()
+
+        if self.settings.speculative_config:
+            self.device.synchronize = wait_on_purpose  # type: ignore[method-assign]
+        return super().load(command)
+
     def step(self, step: Step) -> Callable[[], StepOutput]:
         if FAULT_POSITION in step.positions and self.rank_info.rank == self.rank_info.ranks - 1:
             for fault_file in self._incident_dir.glob("fault-*"):

@@ -9,7 +9,7 @@ from tests.worker.devices.test_cuda_engine import PROMPTS, assert_matches_transf
 
 
 @pytest.mark.parametrize("method", sample(["draft_model", "mtp"], ["draft_model"]))
-def test_cuda_drafts_are_accepted_with_no_new_kernel_variant(tmp_path, method):
+def test_cuda_drafts_are_accepted_with_no_new_kernel_variant_and_no_hidden_wait(tmp_path, method):
     if method == "mtp":
         model = write_agreeing_head(tmp_path / "model", "glm4_moe")
     else:
@@ -20,3 +20,4 @@ def test_cuda_drafts_are_accepted_with_no_new_kernel_variant(tmp_path, method):
     assert_matches_transformers(run)
     assert run.stats.accepted_guesses >= 3
     assert set((tmp_path / "launches").read_text().splitlines()) == {"known"}
+    assert not (tmp_path / "waits").exists()

@@ -77,9 +77,7 @@ WITH_HEADS = ["qwen3_5_text", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "deeps
 WITH_HEADS += ["glm4_moe_lite", "glm_moe_dsa"]
 
 
-@pytest.mark.parametrize(
-    "name", sample(WITH_HEADS, ["qwen3_5_moe", "deepseek_v3", "glm4_moe", "glm_moe_dsa"])
-)
+@pytest.mark.parametrize("name", sample(WITH_HEADS, ["qwen3_5_moe", "deepseek_v3", "glm4_moe"]))
 def test_an_mtp_heads_logits_and_drafts_are_those_of_plain_torch(tmp_path, name):
     reference, rank = ReferenceHead(tmp_path, name), Rank(tmp_path, method="mtp")
     sequences = [random_prompt(15), random_prompt(4, seed=1)]

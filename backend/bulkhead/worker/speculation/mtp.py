@@ -69,10 +69,8 @@ class MtpProposer(ModelProposer):
         """Store the head's keys and values for each of the step's tokens and the state before it."""
         stored = Step([], [], [], [], [])
         read: list[int] = []
-        firsts: dict[int, int] = {}
-        """By index in the head's pass, the kept state that a sequence starts from."""
-        tails: dict[int, int] = {}
-        """By place among the kept states, the index in the step."""
+        firsts: dict[int, int] = {}  # By index in the head's pass, the kept state that comes before it.
+        tails: dict[int, int] = {}  # By place among the kept states, the index in the step.
         ends = accumulate(step.num_scheduled_tokens)
         for row, position, count, end in zip(
             step.rows, step.positions, step.num_scheduled_tokens, ends, strict=True
@@ -90,6 +88,7 @@ class MtpProposer(ModelProposer):
 
         if read:
             self._previous[: len(read)] = self._take(hidden, [max(index - 1, 0) for index in read])
+        if firsts:
             self._put(self._previous, list(firsts), self._take(self._kept, list(firsts.values())))
         self._put(self._kept, list(tails), self._take(hidden, list(tails.values())))
         if read:
@@ -100,6 +99,8 @@ class MtpProposer(ModelProposer):
         self, requests: list[DraftRequest], catch_up_tokens: int, min_chance: float
     ) -> list[list[int]]:
         able = [request for request in requests if len(request.tokens) > 1 and self._room(request) > 0]
+        if not able:
+            return [[] for _ in requests]
         rows, positions = [each.row for each in able], [len(each.tokens) - 2 for each in able]
         # Without the state it still drafts: a step that was lost must do the same work again.
         self._previous[: len(able)] = self._take(self._kept, list(map(self._place, rows, positions)))
