@@ -135,7 +135,7 @@ ROWS = {
     ),
 }
 ON_REQUEST = ("int16-*", "larger-32")
-"""Left out unless named: int16 is the default, and the other takes long."""
+"""Left out unless named: the default computes in int16, and the other takes long."""
 HEADLINE = (
     "streams-*",
     "openvino-*",
