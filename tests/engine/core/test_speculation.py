@@ -104,6 +104,8 @@ def test_lost_steps_verify_as_many_drafts_again_from_their_true_positions(servin
     client = sim.arrive(PROMPT, 30)
     sim.run_out(lambda: sum(map(len, client.tokens)) == 10)
     sim.fail()
+    # The second is then sent only once the first has been committed.
+    sim.supervisor.step_timeout.predict_s = lambda step: 1.0
     sim.recover(keep_cache)
     drafted = sim.engine.drafts.num_drafted
     sim.run_out(lambda: sum(map(len, client.tokens)) == 12)
