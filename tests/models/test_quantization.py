@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from bulkhead.errors import InvalidArgument, Unsupported
 from bulkhead.models.config import Config
@@ -13,11 +13,22 @@ from bulkhead.models.loader.checkpoint import StoredCheckpoint
 from bulkhead.models.loader.quantization.declared import read_stored
 from bulkhead.models.loader.quantization.layouts import quantized_reader
 from bulkhead.models.loader.quantization.module_names import ModuleNames
-from bulkhead.models.loader.quantization.schemes import Scheme
+from bulkhead.models.loader.quantization.rounding import RoundingReader
+from bulkhead.models.loader.quantization.schemes import INT4, Scheme
+from bulkhead.models.loader.readers import PlainReader
 from tests.checkpoints import reference_model, write_checkpoint
 from tests.models.editing import ABSENT, edit_config, edit_weights, without
 from tests.models.quantized import FORMATS
-from tests.models.ranks import Ranks, allocations, assert_matches, load, model_loader, prompts, weight_bytes
+from tests.models.ranks import (
+    Ranks,
+    allocations,
+    assert_matches,
+    cpu_kernels,
+    load,
+    model_loader,
+    prompts,
+    weight_bytes,
+)
 
 DATA = Path(__file__).with_name("data")
 LIBRARY_SCHEMES = {
@@ -75,11 +86,13 @@ def test_modules_that_share_an_order_share_a_gemm(quantized):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize(("name", "setting"), [("llama", "int8"), ("gpt2", "int8"), ("llama", "fp8")])
+@pytest.mark.parametrize(
+    ("name", "setting"), [("llama", "int8"), ("gpt2", "int8"), ("llama", "fp8"), ("llama", "int4")]
+)
 def test_quantizing_at_load_moves_logits_a_little(variant, name, setting, ranks):
     (exact,) = Ranks(variant(name)).step(prompts(40))
     (rounded,) = Ranks(variant(name), ranks, quantization=setting).step(prompts(40))
-    assert 1e-4 < (rounded - exact).norm() / exact.norm() < {"int8": 0.04, "fp8": 0.2}[setting]
+    assert 1e-4 < (rounded - exact).norm() / exact.norm() < {"int8": 0.04, "fp8": 0.2, "int4": 0.5}[setting]
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
@@ -98,6 +111,43 @@ def test_int8_at_load_is_exact_for_weights_that_lie_on_its_steps(tmp_path, famil
     ranks = Ranks(folder, quantization="int8")
     assert ranks.weights[0].head.gemm.matrix.spec.encoding == "int8"
     assert_matches(ranks, reference_model(folder), count=3)
+
+
+def test_int4_at_load_keeps_each_groups_peak_and_errs_less_than_with_a_fixed_zero(tmp_path):
+    weight = (
+        torch.randn(64, 320, generator=torch.Generator().manual_seed(0)) * torch.logspace(-3, 2, 64)[:, None]
+    )
+    weight[0], weight[1], weight[2, 0] = 0.0, weight[1].abs(), torch.nan
+    save_file({"weight": weight}, tmp_path / "model.safetensors")
+    entry = StoredCheckpoint(tmp_path, "auto").take("weight", (64, 320))
+    rows = RoundingReader(PlainReader(entry, range(320), "float32"), INT4).read(range(64))
+    short = (rows.scales.half().view(torch.int16) & ~7).view(torch.float16)
+    assert torch.equal(short[3:].float(), rows.scales[3:]) and rows.zeros.max() == 15
+    found = rows.expand(32)
+    assert (
+        not found[0].any()
+        and found[2, 0].isnan()
+        and (found[1] - weight[1]).abs().max() < weight[1].max() / 25
+    )
+    groups, found = weight[3:].reshape(-1, 32), found[3:].reshape(-1, 32)
+    at = groups.abs().argmax(1, keepdim=True)
+    peaks = groups.gather(1, at)
+    torch.testing.assert_close(found.gather(1, at), peaks, rtol=0.005, atol=0)
+    fixed = (groups / peaks * -8).round().clamp(max=7) * peaks / -8
+    assert ((found - groups) / peaks).norm() < 0.95 * ((fixed - groups) / peaks).norm()
+
+
+@pytest.mark.skipif(not cpu_kernels().int16_is_faster, reason="this processor has no AVX2")
+@pytest.mark.parametrize("setting", ["int8", "int4", None], ids=str)
+def test_activations_are_rounded_to_8_bits_unless_dtype_is_float32(variant, quantized, setting):
+    folder = variant("llama") if setting else quantized("awq")[0]
+    exact, rounded = (Ranks(folder, dtype=dtype, quantization=setting) for dtype in ("float32", "auto"))
+    (expected,), (found,) = exact.step(prompts(40)), rounded.step(prompts(40))
+    assert 2e-3 < (found - expected).norm() / expected.norm() < 0.08
+    if setting == "int4":
+        up, head = rounded.weights[0].blocks[0].mlp.up.gemms[0].matrix, rounded.weights[0].head.gemm.matrix
+        assert (8 * (up.data.nbytes + up.scales.nbytes) / (2 * up.data.nbytes), up.zeros) == (4.5, None)
+        assert head.spec.encoding == "int8"
 
 
 def test_int8_at_load_takes_a_row_of_zeros(copy_of):

@@ -13,6 +13,7 @@ from bulkhead_kernels.cpu.native.compiler import Routine
 from bulkhead_kernels.cpu.native.flow import leave, when
 from bulkhead_kernels.cpu.native.launch import encode, routine
 from bulkhead_kernels.cpu.native.target import describe, host
+from bulkhead_kernels.operands import WeightSpec
 
 AVX2 = describe("x86_64-unknown-linux-gnu", "haswell", "+avx2,+f16c")
 AVX512 = describe("x86_64-unknown-linux-gnu", "icelake-server", "+avx2,+f16c,+avx512f")
@@ -70,13 +71,19 @@ def assembly(routine):
     return str(compiler._machine(routine.target).emit_assembly(routine._optimized(routine.name)))
 
 
-def assembly_of_last_launch(case, target):
-    """Drive a case with its launches noted instead of run, and compile the last for `target`."""
+def assembly_of_last_launch(drive, target):
+    """Drive the kernels with their launches noted instead of run, and compile the last for `target`."""
     kernels, launches = CpuKernels(1), []
     kernels._launch = lambda kernel, tokens, *given, **constants: launches.append((kernel, given, constants))
-    CASES[case](Trial(kernels, torch.bfloat16 if case == "linear-plain" else torch.float16))
+    drive(kernels)
     kernel, given, constants = launches[-1]
     return assembly(routine(kernel, encode(given)[0], constants, target))
+
+
+def counts_in_largest_tile(code, *patterns):
+    loops = re.findall(r"(?ms)^(\.LBB\w+):((?:(?!^\.LBB).)*?)\s\1$", code)
+    tiles = [body for _, body in loops if re.search("prefetch|prfm", body)]
+    return max(tuple(len(re.findall(pattern, tile)) for pattern in patterns) for tile in tiles)
 
 
 @pytest.mark.parametrize("case", ["linear-plain", "attention-mixed"])
@@ -90,11 +97,32 @@ def assembly_of_last_launch(case, target):
     ids=["avx2", "avx512", "neon"],
 )
 def test_largest_tile_uses_full_vectors_and_keeps_its_sums_in_registers(case, target, multiply_add, spill):
-    loops = re.findall(r"(?ms)^(\.LBB\w+):((?:(?!^\.LBB).)*?)\s\1$", assembly_of_last_launch(case, target))
-    tiles = [body for _, body in loops if re.search("prefetch|prfm", body)]
-    products, spills = max((len(re.findall(multiply_add, x)), len(re.findall(spill, x))) for x in tiles)
+    storage = torch.bfloat16 if case == "linear-plain" else torch.float16
+    code = assembly_of_last_launch(lambda kernels: CASES[case](Trial(kernels, storage)), target)
+    products, spills = counts_in_largest_tile(code, multiply_add, spill)
     assert products >= 24
     assert spills <= products // 12
+
+
+@pytest.mark.skipif(not host().multiplies_pairs, reason="this processor has no AVX2")
+@pytest.mark.parametrize(
+    ("encoding", "cpu", "features", "product", "count"),
+    [
+        ("int8", "skylake-avx512", "+avx512f,+avx512bw", r"vpmaddubsw.*%zmm", 96),
+        ("int8", "znver4", "+avx512f,+avx512vnni", r"vpdpbusd.*%zmm", 96),
+        ("int4", "alderlake", "+avxvnni", r"\{vex\}\s+vpdpbusd.*%ymm", 96),
+        ("int16", "sapphirerapids", "+avx512f,+avx512vnni", r"vpdpwssd.*%zmm", 48),
+    ],
+)
+def test_an_integer_tile_has_one_instruction_for_each_product(encoding, cpu, features, product, count):
+    def drive(kernels):
+        matrix = kernels.matrix(
+            WeightSpec(8, 8, encoding, rounds_inputs=True), Trial(kernels, torch.float32).allocate
+        )
+        kernels.linear(torch.zeros(2, 8), torch.zeros(2, 8), matrix)
+
+    code = assembly_of_last_launch(drive, describe(AVX2.triple, cpu, f"{AVX2.features},{features}"))
+    assert counts_in_largest_tile(code, product, "vpmull") == (count, 0)
 
 
 def test_pool_compiles_for_arm():

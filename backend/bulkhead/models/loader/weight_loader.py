@@ -17,7 +17,7 @@ from bulkhead.models.loader import kv_scales, stacks, tensor_files
 from bulkhead.models.loader.checkpoint import Checkpoint, release_noise
 from bulkhead.models.loader.quantization.layouts import quantized_reader
 from bulkhead.models.loader.quantization.rounding import RoundingReader
-from bulkhead.models.loader.quantization.schemes import INT4, INT8, INT16, Scheme
+from bulkhead.models.loader.quantization.schemes import INT4, INT8, INT8_HEAD, INT16, Scheme
 from bulkhead.models.loader.readers import Columns, MatrixReader, PlainReader
 from bulkhead.models.loader.stacks import Member, MemberCheckpoint
 from bulkhead.models.protocol import Tick
@@ -116,6 +116,7 @@ class WeightLoader:
         schemes = (stored_scheme, *(stored_scheme.others if stored_scheme else ()), load_scheme)
         self.fp8_activations = any(each and each.fp8_activations for each in schemes)
         """Whether the inputs of fp8 matrices may be rounded to fp8 too."""
+        self._rounds_inputs = settings.dtype != "float32" and kernels.int16_is_faster
         self.is_dummy = settings.load_format == "dummy"
         self._loads: list[Callable[[Tick], None]] = []
 
@@ -194,9 +195,8 @@ class WeightLoader:
         if role is WeightRole.PLAIN:
             return None
         scheme = self._load_scheme
-        # Every error of the head's goes straight into a logit.
-        if scheme is INT4 and role is WeightRole.HEAD:
-            return INT8
+        if role is WeightRole.HEAD and (scheme is INT4 or (scheme is INT8 and self._rounds_inputs)):
+            return INT8_HEAD
         # As in vLLM: an fp8 head costs much perplexity, and does not speed up prefill.
         if (
             scheme
@@ -310,9 +310,8 @@ class WeightLoader:
         model = parts_of(0)
         encoding, columns = _kind(model[0])
         outputs = sum(piece.outputs for piece, _ in model)
-        rounds_inputs = self._settings.dtype != "float32"
         spec = WeightSpec(
-            outputs, columns.count, encoding, columns.group, count, rounds_inputs, columns.short_scales
+            outputs, columns.count, encoding, columns.group, count, self._rounds_inputs, columns.short_scales
         )
         matrix = self.kernels.matrix(spec, self._allocate)
 

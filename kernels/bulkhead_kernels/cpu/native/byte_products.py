@@ -13,8 +13,7 @@ from bulkhead_kernels.cpu.native.values import (
     I32,
     Value,
     call,
-    maximum,
-    minimum,
+    intrinsic,
     pair_products,
     select,
     shaped,
@@ -33,14 +32,15 @@ def add_products(total: Value, unsigned: Value, signed: Value) -> Value:
         return (total.recut(I16) + pair_sums(unsigned, signed)).recut(I32)
     if name := _native(_QUAD_SUMS, total):
         return Value(call(name, total.type, total.ir, unsigned.ir, signed.ir))
-    return total + _neighbours_added(_pair_sums(unsigned, signed))
+    even, odd = (pair_products(a.recut(I32), b.recut(I32)) for a, b in _factors(unsigned, signed))
+    return total + even + odd
 
 
 def pair_sums(unsigned: Value, signed: Value) -> Value:
     """In lanes of 16 bits."""
     if name := _native(_PAIR_SUMS, signed):
         return Value(call(name, shaped(I16, 2 * signed.lanes), unsigned.recut(I8).ir, signed.recut(I8).ir))
-    return maximum(minimum(_pair_sums(unsigned, signed), 2**15 - 1), -(2**15)).to(I16)
+    return intrinsic("sadd.sat", *(a * b for a, b in _factors(unsigned, signed)))
 
 
 def look_up(table: list[int], codes: Value) -> Value:
@@ -65,9 +65,7 @@ def widened(total: Value) -> Value:
     return total if target().vnni else pair_products(total, vector(value(0x10001, I32)).opaque())
 
 
-def _pair_sums(unsigned: Value, signed: Value) -> Value:
-    return _neighbours_added(unsigned.recut(I8).to(I32, signed=False) * signed.recut(I8).to(I32))
-
-
-def _neighbours_added(items: Value) -> Value:
-    return items.shuffle(list(range(0, items.lanes, 2))) + items.shuffle(list(range(1, items.lanes, 2)))
+def _factors(unsigned: Value, signed: Value) -> list[tuple[Value, Value]]:
+    """The even bytes of both, and the odd ones, in 16 bits."""
+    a, b = unsigned.recut(I16), signed.recut(I16)
+    return [(a & 0xFF, (b << 8).signed_shift(8)), (a >> 8, b.signed_shift(8))]

@@ -5,13 +5,23 @@ import math
 import torch
 from torch.nn import functional
 
-from bulkhead.models.loader.quantization.schemes import INT4, Scheme
+from bulkhead.models.loader.quantization.schemes import INT4, INT8_HEAD, Scheme
 from bulkhead.models.loader.readers import Columns, MatrixReader, PlainReader
 from bulkhead_kernels.operands import E2M1, FLOAT4_SCALES, FP8_MAX, Quantized
 
 _LARGEST = {"int8": 127.0, "fp8": 448.0}
+_HALF_RUN_STEPS = 220
+"""Without VNNI, the longest half run of an int8 matrix decides how finely its activations can be rounded.
+At this length the two errors' sum is least."""
 _SHORT_STEP = 2.0**-21
 """A short scale is a multiple of this, with the 8 significant bits of a bfloat16."""
+
+
+def _longest_half_run(groups: torch.Tensor) -> torch.Tensor:
+    """For each group. Half a run is every other pair of up to 32 inputs."""
+    runs = groups.square().unflatten(-1, (-1, math.gcd(groups.shape[-1], 32)))
+    halves = torch.eye(2, device=groups.device).repeat_interleave(2, 0).repeat(runs.shape[-1] // 4, 1)
+    return (runs @ halves).amax((-2, -1)).sqrt_()
 
 
 def _to_int4(groups: torch.Tensor, width: int) -> Quantized:
@@ -50,13 +60,13 @@ def _to_float4(groups: torch.Tensor, width: int, encoding: str) -> Quantized:
 class RoundingReader(MatrixReader):
     def __init__(self, plain: PlainReader, scheme: Scheme) -> None:
         self.encoding = scheme.encoding
-        self._plain, self._short_scales = plain, scheme is INT4
+        self._plain, self._scheme = plain, scheme
         # As for stored weights, a shard that starts within a group has smaller ones.
         self._group = scheme.group and max(math.gcd(scheme.group, plain.inputs.start), 8)
 
     @property
     def columns(self) -> Columns:
-        return Columns(len(self._plain.inputs), self._group, short_scales=self._short_scales)
+        return Columns(len(self._plain.inputs), self._group, short_scales=self._scheme is INT4)
 
     def read(self, rows: range) -> Quantized:
         block = self._plain.read(rows).float()
@@ -70,6 +80,8 @@ class RoundingReader(MatrixReader):
             return _to_float4(groups, width, self.encoding)
         largest = _LARGEST[self.encoding]
         scales = (groups.abs().amax(-1) / largest).clamp_(min=torch.finfo(torch.float32).tiny)
+        if self._scheme is INT8_HEAD:
+            scales = scales.maximum(_longest_half_run(groups) / _HALF_RUN_STEPS)
         steps = (groups / scales[..., None]).clamp_(-largest, largest).flatten(1)[:, :width]
         if self.encoding == "fp8":
             return Quantized(steps.to(torch.float8_e4m3fn), scales)

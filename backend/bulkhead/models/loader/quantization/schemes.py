@@ -71,6 +71,8 @@ def mixed(schemes: Sequence[Scheme]) -> Scheme:
 
 
 INT16, INT8, INT4 = Scheme("int16", "int16"), Scheme("int8", "int8"), Scheme("int4", "int4", 32)
+INT8_HEAD = Scheme("int8", "int8", 128)
+"""A head's errors go straight into the logits. Groups make up for what int4 or 8-bit activations add."""
 _AT_LOAD = {
     "int16": INT16,
     "int8": INT8,
