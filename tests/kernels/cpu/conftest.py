@@ -48,7 +48,7 @@ def _integer_units():
     for name, features in units.items() if host().multiplies_pairs else ():
         unit = describe(host().triple, "x86-64-v3", ",".join(f"+{each}" for each in features))
         if all(map(host().has, features)):
-            targets[name] = unit
+            targets[name] = host() if (unit.lanes, unit.vnni) == (host().lanes, host().vnni) else unit
         else:
             targets[f"{name}-twin"] = replace(unit, features=targets["avx2"].features)
     return targets

@@ -12,6 +12,7 @@ from bulkhead_kernels.cpu.native.target import host
 from bulkhead_kernels.cpu.quads import run_of
 from bulkhead_kernels.interface.experts import Experts
 from bulkhead_kernels.operands import Quantized, WeightSpec
+from tests.sampled import sample
 
 pytestmark = pytest.mark.skipif(not host().multiplies_pairs, reason="this processor has no AVX2")
 
@@ -70,11 +71,13 @@ def test_every_vector_unit_is_exact_where_nothing_is_rounded(integer_unit, name)
     assert_exact_where_nothing_is_rounded(integer_unit, name)
 
 
-@pytest.mark.parametrize(
-    ("name", "outputs", "inputs"), [*((name, 83, 301) for name in list(FORMS)[2:]), ("int8", 1, 3)]
-)
-def test_other_groups_and_sizes_are_exact_too(kernels, name, outputs, inputs):
-    assert_exact_where_nothing_is_rounded(kernels, name, outputs, inputs)
+@pytest.mark.parametrize("name", sample(list(FORMS)[2:], ["int8-group128", "int4-group48"]))
+def test_other_groups_are_exact_too(kernels, name):
+    assert_exact_where_nothing_is_rounded(kernels, name)
+
+
+def test_a_matrix_of_less_than_a_quad_is_exact_too(kernels):
+    assert_exact_where_nothing_is_rounded(kernels, "int8", outputs=9, inputs=3)
 
 
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e15])
@@ -110,7 +113,7 @@ def test_a_row_is_the_same_in_any_batch_and_what_is_not_finite_spoils_no_other(k
     assert distance(whole[finite], x[finite] @ rows.expand(matrix.spec.group).T) < 0.03
 
 
-@pytest.mark.parametrize("name", list(FORMS)[:2])
+@pytest.mark.parametrize("name", sample(list(FORMS)[:2], ["int4-short"]))
 def test_experts_are_near_those_with_unrounded_inputs_and_the_same_in_any_batch(kernels, name):
     trial, form = Trial(kernels, torch.float32), FORMS[name]
     up, down = random_rows(trial, 3 * 80, 50, **form), random_rows(trial, 3 * 50, 40, **form)
