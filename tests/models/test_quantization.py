@@ -118,6 +118,7 @@ def test_int4_at_load_keeps_each_groups_peak_and_errs_less_than_with_a_fixed_zer
         torch.randn(64, 320, generator=torch.Generator().manual_seed(0)) * torch.logspace(-3, 2, 64)[:, None]
     )
     weight[0], weight[1], weight[2, 0] = 0.0, weight[1].abs(), torch.nan
+    weight[1, 160:] *= -1
     save_file({"weight": weight}, tmp_path / "model.safetensors")
     entry = StoredCheckpoint(tmp_path, "auto").take("weight", (64, 320))
     rows = RoundingReader(PlainReader(entry, range(320), "float32"), INT4).read(range(64))
@@ -127,7 +128,7 @@ def test_int4_at_load_keeps_each_groups_peak_and_errs_less_than_with_a_fixed_zer
     assert (
         not found[0].any()
         and found[2, 0].isnan()
-        and (found[1] - weight[1]).abs().max() < weight[1].max() / 25
+        and (found[1] - weight[1]).abs().max() < weight[1].abs().max() / 25
     )
     groups, found = weight[3:].reshape(-1, 32), found[3:].reshape(-1, 32)
     at = groups.abs().argmax(1, keepdim=True)
@@ -228,7 +229,7 @@ def test_an_old_gptq_folder_has_its_settings_and_weights_in_files_of_other_names
 
 
 def test_quantized_activations_are_not_dropped_in_silence(quantized):
-    assert "full width" in model_loader(quantized("compressed-w8a8")[0]).description.notes[0]
+    assert "are not used" in model_loader(quantized("compressed-w8a8")[0]).description.notes[0]
     assert model_loader(quantized("compressed-w8")[0]).description.notes == ()
 
 

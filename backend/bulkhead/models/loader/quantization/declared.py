@@ -14,14 +14,14 @@ from bulkhead.models.loader.quantization.schemes import Layout, Scheme, mixed
 from bulkhead_kernels.operands import FLOAT4_BLOCKS, Encoding
 
 _WEIGHTS_ONLY = (
-    "the checkpoint also asks for quantized activations; only its weights are kept quantized, "
-    "and the rest is computed at full width"
+    "the checkpoint also asks for quantized activations; its settings for them are not used. A GPU keeps "
+    "activations at full width, and the CPU rounds them by its own rule unless dtype is float32"
 )
 _FP8_ACTIVATIONS = (
     "the checkpoint asks for fp8 activations; a GPU with fp8 arithmetic scales them for each token, and "
     "other devices keep them at full width"
 )
-_FP8_LAYERS = "layers with other weights than fp8 keep their activations at full width on every device"
+_FP8_LAYERS = "layers with other weights than fp8 never round their activations to fp8"
 _IGNORE_LISTS = ("ignore", "ignored_layers", "modules_to_not_convert", "exclude_modules")
 
 
