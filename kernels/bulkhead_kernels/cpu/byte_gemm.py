@@ -54,8 +54,8 @@ def multiply(
         for row, count in tiles_of(rows):
             fetch = fetcher(matrix.start(panel).cast("int8"), matrix.panel_bytes, row, rows)
             product.tile(sums, [x.row(top + row + n) for n in range(count)], [panel], fetch)
-            for n in loop(0, count):
-                finish(out.row(top + row + n), sums.row(n), within * width, width, matrix, bias.row(member))
+            for at in loop(0, count):
+                finish(out.row(top + row + at), sums.row(at), within * width, width, matrix, bias.row(member))
 
 
 @dataclass(frozen=True)

@@ -125,7 +125,7 @@ class Quads(Panels):
     def panel_bytes(self) -> Value:
         return _padded(self.inputs) * self.step_bytes
 
-    def quad(self, start: Pointer, number: Operand, half: int) -> Value:
+    def quad(self, start: Pointer, number: Value | int, half: int) -> Value:
         """One vector of the quad that comes `number` quads after `start`."""
         lanes, words = target().lanes, start.cast("int32")
         if self.encoding == "int8":
@@ -135,7 +135,7 @@ class Quads(Panels):
     def weights(self, start: Pointer, index: Operand, zeros: list[Value]) -> list[Value]:
         at = value(index)
         codes = [((self.quad(start, at // 4, half) >> at % 4 * 8) & 0xFF).to(F32) for half in range(2)]
-        return [code - zero for code, zero in zip(codes, zeros or [OFFSET, OFFSET], strict=True)]
+        return [code - zero for code, zero in zip(codes, zeros or [vector(float(OFFSET))] * 2, strict=True)]
 
     def group_scales(self, panel: Value, group: Value) -> list[Value]:
         scales = super().group_scales(panel, group)

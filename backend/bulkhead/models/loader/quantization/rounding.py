@@ -21,7 +21,7 @@ def _longest_half_run(groups: torch.Tensor) -> torch.Tensor:
     """For each group. Half a run is every other pair of up to 32 inputs."""
     runs = groups.square().unflatten(-1, (-1, math.gcd(groups.shape[-1], 32)))
     halves = torch.eye(2, device=groups.device).repeat_interleave(2, 0).repeat(runs.shape[-1] // 4, 1)
-    return (runs @ halves).amax((-2, -1)).sqrt_()
+    return torch.matmul(runs, halves).amax((-2, -1)).sqrt_()
 
 
 def _to_int4(groups: torch.Tensor, width: int) -> Quantized:
