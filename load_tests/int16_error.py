@@ -57,7 +57,7 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--text", type=Path, default=Path(__file__).with_name("quantization_text.txt"))
     options, passed = parser.parse_args(), True
-    transformers.logging.disable_progress_bar()
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     for name in options.models:
         model = name if "/" in name else f"HuggingFaceTB/SmolLM2-{name}-Instruct"
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model)
