@@ -133,9 +133,9 @@ def test_int4_at_load_keeps_each_groups_peak_and_errs_less_than_with_a_fixed_zer
     groups, found = weight[3:].reshape(-1, 32), found[3:].reshape(-1, 32)
     at = groups.abs().argmax(1, keepdim=True)
     peaks = groups.gather(1, at)
-    torch.testing.assert_close(found.gather(1, at), peaks, rtol=0.005, atol=0)
+    torch.testing.assert_close(found.gather(1, at), peaks, rtol=0.045, atol=0)
     fixed = (groups / peaks * -8).round().clamp(max=7) * peaks / -8
-    assert ((found - groups) / peaks).norm() < 0.97 * ((fixed - groups) / peaks).norm()
+    assert ((found - groups) / peaks).norm() < 0.95 * ((fixed - groups) / peaks).norm()
 
 
 @pytest.mark.skipif(not cpu_kernels().int16_is_faster, reason="this processor has no AVX2")

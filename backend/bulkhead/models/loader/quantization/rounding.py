@@ -13,6 +13,7 @@ _LARGEST = {"int8": 127.0, "fp8": 448.0}
 _HALF_RUN_STEPS = 220
 """Without VNNI, the longest half run of an int8 matrix decides how finely its activations can be rounded.
 At this length the two errors' sum is least."""
+_PEAK_SHIFTS = (0.0, -0.3, 0.3)
 _SHORT_STEP = 2.0**-21
 """A short scale is a multiple of this, with the 8 significant bits of a bfloat16."""
 
@@ -27,18 +28,24 @@ def _longest_half_run(groups: torch.Tensor) -> torch.Tensor:
 def _to_int4(groups: torch.Tensor, width: int) -> Quantized:
     """From [rows, groups, inputs of a group]. The scales are short, as `WeightSpec` has it.
 
-    The largest weights matter most, so a group's peak lies on its first or last step. The zero is placed to
-    leave just enough steps for the other side.
+    The largest weights matter most, so a group's peak lies near its first or last step, at whichever of
+    `_PEAK_SHIFTS` errs least. The zero is placed to leave just enough steps for the other side.
     """
     below, above = groups.amin(-1).neg_().clamp_(min=0), groups.amax(-1).clamp_(min=1e-30)
     peaks = below.maximum(above)
     reach = (15 * peaks / (below + above)).round_()
-    scales = (peaks / reach).clamp_(min=_SHORT_STEP).div_(
-        _SHORT_STEP
-    ).round_().bfloat16().float() * _SHORT_STEP
     zeros = reach.where(below > above, 15 - reach).nan_to_num_()
-    steps = (groups / scales[..., None]).add_(zeros[..., None] + 0.5).clamp_(0, 15)
-    return Quantized(steps.to(torch.uint8).flatten(1)[:, :width], scales, zeros.to(torch.uint8))
+    tried = peaks / (reach + reach.new_tensor(_PEAK_SHIFTS)[:, None, None])
+    tried = tried.clamp_(min=_SHORT_STEP).div_(_SHORT_STEP).round_().bfloat16().float().mul_(_SHORT_STEP)
+    exact, codes = torch.empty_like(groups), torch.empty_like(groups)
+
+    def round_by(scales: torch.Tensor) -> torch.Tensor:
+        torch.addcdiv(zeros[..., None], groups, scales[..., None], out=exact)
+        return torch.clamp(exact, 0, 15, out=codes).round_()
+
+    errors = [torch.linalg.vector_norm(round_by(each).sub_(exact), dim=-1) * each for each in tried]
+    scales = tried.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0]
+    return Quantized(round_by(scales).to(torch.uint8).flatten(1)[:, :width], scales, zeros.to(torch.uint8))
 
 
 def _to_float4(groups: torch.Tensor, width: int, encoding: str) -> Quantized:
