@@ -40,7 +40,7 @@ def _to_int4(groups: torch.Tensor, width: int) -> Quantized:
     exact, codes = torch.empty_like(groups), torch.empty_like(groups)
 
     def round_by(scales: torch.Tensor) -> torch.Tensor:
-        torch.addcdiv(zeros[..., None], groups, scales[..., None], out=exact)
+        torch.div(groups, scales[..., None], out=exact).add_(zeros[..., None])
         return torch.clamp(exact, 0, 15, out=codes).round_()
 
     errors = [torch.linalg.vector_norm(round_by(each).sub_(exact), dim=-1) * each for each in tried]
