@@ -1,15 +1,19 @@
+import contextlib
 import json
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+from bulkhead.cli import drill, serve
 from bulkhead.cli.main import COMMANDS, main
 from bulkhead.cli.terminal import printable
 from bulkhead.client import Client, Request
 from bulkhead.launch.access import is_loopback
 from bulkhead.launch.layout import MODEL_PY
 from bulkhead.launch.ports import claim_ports
+from bulkhead.settings import Speculation, read_settings
 from tests.servers import BULKHEAD, http_call, wait_until
 
 SHIPPED = Path(__file__).parents[2] / "model_repository" / "llm"
@@ -111,3 +115,39 @@ def test_control_codes_are_spelled_out():
 def test_only_loopback_addresses_count_as_private():
     assert all(map(is_loopback, ["127.0.0.1", "127.3.2.1", "::1", "localhost"]))
     assert not any(map(is_loopback, ["0.0.0.0", "::", "", "192.0.2.1", "localhost.example"]))
+
+
+def test_keys_of_a_json_setting_may_follow_a_dot(tmp_path):
+    flags = """--speculative-config.method mtp --speculative_config.num_speculative_tokens=2
+        --hf-overrides.rope_parameters.factor 4 --hf-overrides {"rope_parameters":{"rope_type":"yarn"}}"""
+    assert main(["init", *flags.split(), str(tmp_path), "--model=a/b"]) == 0
+    settings = read_settings(tmp_path / "llm/1/model.json")
+    assert settings.speculative_config == Speculation(method="mtp", num_speculative_tokens=2)
+    assert settings.hf_overrides == {"rope_parameters": {"rope_type": "yarn", "factor": 4}}
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--speculative-confg.method mtp", "the nearest is --speculative-config"),
+        ("--speculative-config.metod mtp", "the nearest known one is 'method'"),
+        ("--max-model-len 9 --max-model-len.a 1", "max_model_len must be a JSON object"),
+    ],
+)
+def test_a_mistaken_flag_with_a_dot_is_named(flags, cause, tmp_path, capsys):
+    with contextlib.suppress(SystemExit):
+        assert main(["init", str(tmp_path), "--model=a/b", *flags.split()])
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", [serve, drill])
+def test_a_drafter_named_as_the_model_is_its_own_head(command, tiny_llama):
+    flags = ["--speculative-config", json.dumps({"model": str(tiny_llama)}), "--tensor-parallel-size=1"]
+    ports = [f"--{name}-port=0" for name in ("http", "grpc", "metrics") if command is serve]
+    with (
+        mock.patch.object(command, "prepare_target", side_effect=InterruptedError) as prepare,
+        mock.patch("signal.signal"),
+        pytest.raises(InterruptedError),
+    ):
+        command.main([str(tiny_llama), *flags, *ports])
+    assert prepare.call_args.args[2]["speculative_config"]["method"] == "mtp"

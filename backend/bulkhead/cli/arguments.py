@@ -1,6 +1,7 @@
 """The parser that subcommands share, with the settings of `model.json` as flags."""
 
 import argparse
+import contextlib
 import difflib
 from argparse import SUPPRESS
 from collections.abc import Mapping, Sequence
@@ -11,9 +12,11 @@ import msgspec
 
 from bulkhead.cli.main import COMMANDS
 from bulkhead.cli.terminal import say
+from bulkhead.errors import InvalidArgument
+from bulkhead.limits import parse_json
 from bulkhead.settings.parsing import KNOWN_KEYS, parse_settings
 from bulkhead.settings.schema import ALIASES, DECLARED, READERS
-from bulkhead.values import boolean
+from bulkhead.values import boolean, mapping
 
 
 class Parser(argparse.ArgumentParser):
@@ -42,6 +45,7 @@ class Parser(argparse.ArgumentParser):
                 add(f"--{spelling}")
 
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        self._add_dotted_flags(arguments)
         parsed, surplus = self.parse_known_args(arguments)
         if surplus:
             flag = next((word for word in surplus if word.startswith("--")), "").partition("=")[0]
@@ -51,7 +55,17 @@ class Parser(argparse.ArgumentParser):
             self.error(
                 f"unknown flag {flag}; the nearest is {difflib.get_close_matches(flag, known, 1, 0)[0]}"
             )
+        for path, text in getattr(parsed, "dotted", ()):
+            parsed.settings = _with_key(parsed.settings, path, text)
         return parsed
+
+    def _add_dotted_flags(self, arguments: Sequence[str]) -> None:
+        """As in vLLM, `--SETTING.KEY VALUE` gives one key of a setting that is a JSON object."""
+        for flag in {word.partition("=")[0] for word in arguments}:
+            setting, *keys = flag.split(".")
+            if keys and isinstance(action := self._option_string_actions.get(setting), _StoreSetting):
+                read = partial(lambda path, text: (path, text), [action.dest, *keys])
+                self.add_argument(flag, action="append", dest="dotted", default=[], type=read, help=SUPPRESS)
 
     def error(self, message: str) -> NoReturn:
         say(f"{self.prog}: {message} (see --help)")
@@ -63,7 +77,16 @@ class _StoreSetting(argparse.Action):
         namespace.settings = {**namespace.settings, self.dest: self.const if value == [] else value}
 
 
-def normalize_settings(settings: Mapping[str, object]) -> dict[str, Any]:
+def _with_key(outer: Mapping[str, object], path: list[str], text: str) -> dict[str, object]:
+    key, *rest = path
+    if rest:
+        return {**outer, key: _with_key(mapping(key, outer.get(key, {})), rest, text)}
+    with contextlib.suppress(InvalidArgument):
+        return {**outer, key: parse_json(text, key)}
+    return {**outer, key: text}
+
+
+def normalize_settings(settings: Mapping[str, object], model: str = "none/yet") -> dict[str, Any]:
     """The same settings as proper JSON values, with paths made absolute, less those that have no effect."""
-    parsed = msgspec.to_builtins(parse_settings({"model": "none/yet", **settings}))
+    parsed = msgspec.to_builtins(parse_settings({"model": model, **settings}))
     return {key: parsed[key] for key in settings if key in parsed}

@@ -97,7 +97,7 @@ def _read_faults(text: str) -> list[Fault]:
 
 def _settings(options: argparse.Namespace, faults: Sequence[Fault], scratch: str) -> dict[str, Any]:
     # A drill's reports would push real ones out of the usual folder.
-    settings = normalize_settings({"incident_dir": scratch, **options.settings})
+    settings = normalize_settings({"incident_dir": scratch, **options.settings}, options.model)
     if settings.get("distributed_executor_backend") == "ray" and os.environ.get("RAY_ADDRESS"):
         raise InvalidArgument("a drill signals only ranks that it has started; unset RAY_ADDRESS for it")
     if any(Path(options.model).expanduser().glob("*/config.pbtxt")):

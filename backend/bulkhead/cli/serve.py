@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> None:
         )
         gateway = Gateway(options.host, ports["openai"], grpc_address, exit_timeout_s, endpoint)
     find_tritonserver()
-    settings = normalize_settings(options.settings)
+    settings = normalize_settings(options.settings, options.target)
     models = prepare_target(options.target, options.name, settings, flags)
 
     log = serve_output.LogFilter(options.verbose)
