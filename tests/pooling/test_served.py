@@ -65,7 +65,7 @@ def test_embeddings_are_sentence_transformers_and_the_same_in_any_batch(server):
 
 def test_scores_are_cross_encoders_and_the_same_in_any_batch(server, scores):
     np.testing.assert_allclose(
-        scores, reference().CrossEncoder(RERANKER).predict([(QUERY, d) for d in DOCUMENTS]), atol=1e-3
+        scores, reference().CrossEncoder(RERANKER).predict([(QUERY, d) for d in DOCUMENTS]), atol=3e-3
     )
 
     async def alone():

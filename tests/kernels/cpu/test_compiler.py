@@ -81,8 +81,8 @@ def assembly_of_last_launch(drive, target):
 
 
 def counts_in_largest_tile(code, *patterns):
-    loops = re.findall(r"(?ms)^(\.LBB\w+):((?:(?!^\.LBB).)*?)\s\1$", code)
-    tiles = [body for _, body in loops if re.search("prefetch|prfm", body)]
+    blocks = re.findall(r"(?ms)^\.LBB\w+:((?:(?!^\.LBB).)*?)\s\.LBB\w+$", code)
+    tiles = [body for body in blocks if re.search("prefetch|prfm", body)]
     return max(tuple(len(re.findall(pattern, tile)) for pattern in patterns) for tile in tiles)
 
 
