@@ -111,8 +111,8 @@ def attention(
     first = parts.index(task.start)
     for row in loop(first * per_part, select(split, first + 1, parts.count) * per_part):
         softmaxes.row(row)[PEAK] = LOWEST
-        for at in range(MASS, OUTPUT + geometry.padded, target().lanes):
-            softmaxes.row(row).store(at, 0.0)
+        for column in range(MASS, OUTPUT + geometry.padded, target().lanes):
+            softmaxes.row(row).store(column, 0.0)
 
     chunk = Variable(task.start & -CHUNK)
     with as_long_as(lambda: chunk <= task.newest):

@@ -310,9 +310,9 @@ def attention(
             leave()
         finished[job] = 0
     outputs = softmax(value(0))
-    for column in loop(0, width, target().lanes):
+    for lane in loop(0, width, target().lanes):
         for index in loop(1, parts.count):
-            _merge(outputs + column, softmax(index) + column, latent_size + 1)
+            _merge(outputs + lane, softmax(index) + lane, latent_size + 1)
         scores.store(column, gain / outputs.row(latent_size).load(column))
     for head in loop(0, mine):
         result, factor = out.row(token) + (first_head + head) * latent_size, scores[head]

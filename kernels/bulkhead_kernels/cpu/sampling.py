@@ -109,7 +109,7 @@ class _Candidates:
 
     def __init__(self, scratch: Pointer, width: Value) -> None:
         self._width, self._vectors = width, Variable(0)
-        self._gaps, self._starts = scratch, (scratch + (scratch.stride >> 1)).cast("int32")
+        self._gaps, self._starts = scratch, (scratch + (value(scratch.stride) >> 1)).cast("int32")
         self.limit, self.count = Variable(0), Variable(0)
 
     def collect(self, gaps_of: Callable[[Span], Value], reach: Value, min_p: Value) -> None:

@@ -77,7 +77,7 @@ class CpuLatentOps(CpuOps, LatentKernels):
         expect((tokens, heads, cache.head_size), rotated)
         expect((tokens, top_k), selection, dtype=torch.int32)
         jobs, width = TASKS_PER_THREAD * self.threads, latent.head_lanes(heads, self._target)
-        finished = torch.zeros(jobs, dtype=torch.int64, device=self.device)
+        finished = torch.zeros(jobs, dtype=torch.int64, device="cpu")
         slots = self._buffer("attention parts", jobs, latent.slot_size(latent_size, width))
         self._launch(
             latent.attention, tokens, out, absorbed, rotated, rotated.stride(1), float(scale),
