@@ -141,13 +141,13 @@ def test_a_mistaken_flag_with_a_dot_is_named(flags, cause, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("command", [serve, drill])
-def test_a_drafter_named_as_the_model_is_its_own_head(command, tiny_llama):
-    flags = ["--speculative-config", json.dumps({"model": str(tiny_llama)}), "--tensor-parallel-size=1"]
+def test_a_drafter_named_as_the_model_is_its_own_head(command):
+    flags = ["--speculative-config", '{"model": "a/b"}', "--tensor-parallel-size=1"]
     ports = [f"--{name}-port=0" for name in ("http", "grpc", "metrics") if command is serve]
     with (
         mock.patch.object(command, "prepare_target", side_effect=InterruptedError) as prepare,
         mock.patch("signal.signal"),
         pytest.raises(InterruptedError),
     ):
-        command.main([str(tiny_llama), *flags, *ports])
+        command.main(["a/b", *flags, *ports])
     assert prepare.call_args.args[2]["speculative_config"]["method"] == "mtp"
