@@ -98,7 +98,9 @@ def measure(name: str, limits: MachineLimits, rounds: int, prefill: bool) -> flo
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         held, read = count_weights(Path(folder), config.get("num_experts_per_tok", 1))
-        with Engine(folder, load_format="dummy", standby=False, enable_prefix_caching=False) as engine:
+        # The default would pack the weights, and so read fewer bytes than are counted.
+        settings = {"dtype": "bfloat16", "standby": False, "enable_prefix_caching": False}
+        with Engine(folder, load_format="dummy", **settings) as engine:
             seconds_for(engine, PROMPT, 4)
             runs = []
             for _ in range(rounds):
