@@ -313,7 +313,7 @@ def attention(
     for lane in loop(0, width, target().lanes):
         for index in loop(1, parts.count):
             _merge(outputs + lane, softmax(index) + lane, latent_size + 1)
-        scores.store(column, gain / outputs.row(latent_size).load(column))
+        scores.store(lane, gain / outputs.row(latent_size).load(lane))
     for head in loop(0, mine):
         result, factor = out.row(token) + (first_head + head) * latent_size, scores[head]
         for element in loop(0, latent_size):
