@@ -1,7 +1,9 @@
 """The ranks' real `Speculator` over a `SimulatedRunner`, with the real prompt lookup or a seeded drafter."""
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 
 from msgspec import msgpack
 
@@ -59,6 +61,10 @@ class SimulatedSpeculation:
     draft_s: float = 0.05
     free_tokens: int = 8
     """A step takes a second, and longer in proportion if it has more tokens than this."""
+    fixed_s: float = 0.0
+    """The part of that second that does not grow with the tokens."""
+    slowdowns: Iterator[float] = field(default_factory=lambda: repeat(1.0))
+    """Of a busy host, step by step."""
     now: float = 0.0
     drafter_tokens: int = 0
 
@@ -70,7 +76,8 @@ class SimulatedSpeculation:
             nonlocal computed
             computed = msgpack.encode(step)
             parts[:], output = (compute or runner.run)(step)
-            self.now += max(1, len(step.tokens) / self.free_tokens)
+            share = max(1, len(step.tokens) / self.free_tokens)
+            self.now += (self.fixed_s + (1 - self.fixed_s) * share) * next(self.slowdowns)
             return lambda: output
 
         def speculator(run):

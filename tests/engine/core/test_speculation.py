@@ -1,5 +1,7 @@
 """The stub's side of speculation, against simulated ranks whose work has known costs."""
 
+import random
+
 import pytest
 
 from bulkhead.ipc.messages import DRAFT, LAST_SAMPLED
@@ -55,6 +57,28 @@ def test_drafter_stands_idle_under_load_and_returns_after_it(serving):
     assert seconds_per_token(sim, ranks, streams=8, rounds=2) <= 1.02 * 8 / 6
     assert ranks.drafter_tokens == tried
     assert seconds_per_token(sim, ranks, rounds=3) < 0.6
+
+
+def busy_host(seed):
+    chance = random.Random(seed)
+    while True:
+        level = chance.uniform(1, 1.3)
+        yield from (level * chance.uniform(1, 1.1) for _ in range(chance.randint(3, 30)))
+
+
+@pytest.mark.parametrize(("streams", "least_gain"), [(1, 1.6), (2, 1.15), (4, 0.97), (8, 0.98)])
+@pytest.mark.parametrize("seed", range(2))
+def test_drafts_cost_no_time_on_a_busy_host_that_is_bound_by_arithmetic(serving, streams, least_gain, seed):
+    def seconds(most):
+        costs = {"draft_s": 0.065, "free_tokens": 3, "fixed_s": 0.55, "slowdowns": busy_host(seed)}
+        sim = serving(ranks := drafting(most, agreement=0.75, **costs), blocks=1000)
+        for burst in range(3):
+            for stream in range(streams):
+                sim.arrive([stream, burst, *[1] * 38], 60, temperature=1, seed=stream)
+            sim.run_out()
+        return ranks.now
+
+    assert seconds(0) / seconds(5) > least_gain
 
 
 def test_drafter_that_is_wrong_costs_little_and_is_tried_again(serving):

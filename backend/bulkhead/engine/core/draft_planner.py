@@ -23,6 +23,8 @@ _CATCH_UP_CHUNKS = 8
 _EXPECTED_TOKENS = 128
 """An answer is taken to go on for at least so long, if its limit allows."""
 _STEPS_PER_PLAN = 2
+_MIN_BATCH_GAIN = 0.12
+"""A batch loses a smaller gain again, when the sequences that ran ahead leave the rest in smaller steps."""
 
 
 class _Candidate(NamedTuple):
@@ -90,7 +92,7 @@ class DraftPlanner:
         # The step's time if all its room so far were used, and if only that for first drafts were.
         full_s = firsts_s = plain_s
         best_count = num_drafting = longest = 0
-        best_speed = tokens / seconds
+        best_speed = tokens / seconds * (1 + _MIN_BATCH_GAIN * (1 - 1 / batch))
         del candidates[shares * self._step_tokens - batch :]
         for count, (chance, length, sequence) in enumerate(candidates, 1):
             # Room costs time only as often as the ranks fill it.

@@ -1,4 +1,4 @@
-"""What work of some size has lately cost. Where that is not known, the estimate errs low.
+"""What work of some size has lately cost. Past the largest size so far, the estimate errs low.
 
 So whatever might pay is tried and then measured. Measurements expire, since contexts and the machine's load
 change, and a size that has once been slow would otherwise never be tried again. Time is counted in steps.
@@ -7,7 +7,6 @@ change, and a size that has once been slow would otherwise never be tried again.
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Callable
-from itertools import accumulate
 
 _KEPT, _NEEDED = 3, 2
 """The least of the last few measurements counts, and never one alone: noise only adds time."""
@@ -33,20 +32,24 @@ class MeasuredCosts:
         self._expiry[size] = now + _LIFE_STEPS
 
     def curve(self, now: int) -> Callable[[int], float]:
-        """Seconds by size. More work takes no less time than less does, and no more time for each unit."""
+        """Seconds by size.
+
+        Small work waits for memory and large work for arithmetic. So between two measured sizes the cost is
+        taken to stay level, and then to rise as steeply as it does on the way to the largest.
+        """
         known = {
             size: min(seconds)
             for size, seconds in sorted(self._seconds.items())
             if len(seconds) >= _NEEDED and self._expiry[size] > now
         }
-        sizes = list(known)
-        of_smaller = list(accumulate(known.values(), max, initial=0.0))
-        rate_of_larger = list(accumulate((known[size] / size for size in sizes[::-1]), max, initial=0.0))
+        sizes, costs = [0, *known], [0.0, *known.values()]
 
         def estimate(size: int) -> float:
             if (size := _rounded(size)) in known:
                 return known[size]
-            place = bisect_left(sizes, size)
-            return max(of_smaller[place], size * rate_of_larger[len(sizes) - place])
+            if (above := bisect_left(sizes, size, lo=1)) == len(sizes):
+                return costs[-1]
+            slope = (costs[-1] - costs[above - 1]) / (sizes[-1] - sizes[above - 1])
+            return max(costs[above - 1], costs[above] - slope * (sizes[above] - size))
 
         return estimate
