@@ -12,7 +12,6 @@ from bulkhead_kernels.cpu.attention_plan import STRIPE, Task, oldest_seen, task_
 from bulkhead_kernels.cpu.attention_tiles import CHUNK, LOWEST, MASS, OUTPUT, PAGES, PEAK, ChunkPages, Tiles
 from bulkhead_kernels.cpu.context_parts import PARTS, ContextParts
 from bulkhead_kernels.cpu.functions import LOG2_E, exp2
-from bulkhead_kernels.cpu.gemm import TILE_ROWS
 from bulkhead_kernels.cpu.native import e4m3
 from bulkhead_kernels.cpu.native.flow import Span, as_long_as, leave, loop, when
 from bulkhead_kernels.cpu.native.launch import Launch
@@ -31,6 +30,7 @@ from bulkhead_kernels.cpu.native.values import (
     vector,
 )
 from bulkhead_kernels.cpu.paging import ELEMENT_BYTES, PAGE, Geometry, scale_of
+from bulkhead_kernels.cpu.tiling import TILE_ROWS
 
 
 def slot_size(geometry: Geometry, sharing: int) -> int:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bulkhead_kernels.cpu.context_parts import TASKS_PER_THREAD, ContextParts
-from bulkhead_kernels.cpu.gemm import TILE_ROWS
 from bulkhead_kernels.cpu.native.flow import as_long_as, loop, when
 from bulkhead_kernels.cpu.native.launch import Launch
 from bulkhead_kernels.cpu.native.memory import Pointer
@@ -23,6 +22,7 @@ from bulkhead_kernels.cpu.native.values import (
     select,
     value,
 )
+from bulkhead_kernels.cpu.tiling import TILE_ROWS
 
 STRIPE = 256
 _RUN_ROWS = 8 * TILE_ROWS

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 
 from bulkhead_kernels.cpu.functions import LOG2_E, exp2, tanh
-from bulkhead_kernels.cpu.gemm import TILE_ROWS, accumulate
+from bulkhead_kernels.cpu.gemm import accumulate
 from bulkhead_kernels.cpu.native import e4m3
 from bulkhead_kernels.cpu.native.flow import as_long_as, loop, spans, when
 from bulkhead_kernels.cpu.native.memory import CACHE_LINE, Pointer, local
@@ -25,6 +25,7 @@ from bulkhead_kernels.cpu.native.values import (
     vector,
 )
 from bulkhead_kernels.cpu.paging import ELEMENT_BYTES, PAGE, Geometry
+from bulkhead_kernels.cpu.tiling import TILE_ROWS
 
 CHUNK = 64
 PAGES = CHUNK // PAGE

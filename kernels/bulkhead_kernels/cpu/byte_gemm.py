@@ -8,16 +8,14 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bulkhead_kernels.cpu import gemm
 from bulkhead_kernels.cpu.byte_rows import offset_of, record_bytes, unit_of
-from bulkhead_kernels.cpu.gemm import STREAMS, TILE_ROWS, band_and_strip, finish, streams_of, tiles_of
-from bulkhead_kernels.cpu.integers import fetcher
 from bulkhead_kernels.cpu.native.byte_products import add_products, widened
-from bulkhead_kernels.cpu.native.flow import leave, loop, when
+from bulkhead_kernels.cpu.native.flow import loop
 from bulkhead_kernels.cpu.native.launch import Launch
 from bulkhead_kernels.cpu.native.memory import Pointer, barrier, local
 from bulkhead_kernels.cpu.native.values import F32, I32, Value, ceil_div, fma, minimum, target, value, vector
 from bulkhead_kernels.cpu.quads import Quads
+from bulkhead_kernels.cpu.tiling import TILE_ROWS, fetcher, finish, strip_task, tiles_of
 from bulkhead_kernels.operands import Encoding
 
 
@@ -32,22 +30,11 @@ def multiply(
     run: int,
     grouped: bool,
 ) -> None:
-    """With `bands` it is as `experts.multiply`, and without as `gemm.linear`."""
     matrix, width = Quads.of(encoding, given), 2 * target().lanes
     product, panels = _Product(matrix, run, grouped), ceil_div(matrix.outputs, width)
-    if bands.dtype == "int32":
-        task = launch.task(bands[0] * matrix.strips)
-        band, strip = bands.row(1 + task // matrix.strips), task % matrix.strips
-        member, top, rows = band[0], band[1], band[2]
-    else:
-        with when(launch.tokens.equals(1)):
-            streams, sums = streams_of(launch, panels), local(1, STREAMS * width)
-            product.tile(sums, [x], [panel for panel, _ in streams])
-            for n, (panel, wanted) in enumerate(streams):
-                with when(wanted):
-                    finish(out, sums + n * width, panel * width, width, matrix, bias)
-            leave()
-        member, (top, rows, strip) = value(0), band_and_strip(launch, matrix)
+    member, top, rows, strip = strip_task(
+        launch, out, bands, bias, matrix, lambda sums, some: product.tile(sums, [x], some)
+    )
     sums = local(TILE_ROWS, width)
     for within in loop(2 * strip, minimum(2 * strip + 2, panels)):
         panel = member * matrix.strips * 2 + within
@@ -109,9 +96,9 @@ class _Product:
             for at, start in enumerate(starts):
                 held = [self.matrix.quad(start, quad, half) for half in range(2)]
                 for row, record in zip(totals, records, strict=True):
-                    repeated = _repeated(record, quad)
+                    repeated = record.repeated_word(4 * quad)
                     if is_int8 and not quad:
-                        row[2 * at] = row[2 * at + 1] = _repeated(offset_of(record, self.run), 0)
+                        row[2 * at] = row[2 * at + 1] = offset_of(record, self.run).repeated_word()
                     for n, weights in enumerate(held, 2 * at):
                         row[n] = add_products(row[n], weights, repeated).settled()
                     barrier()
@@ -132,20 +119,3 @@ class _Product:
                 term, factor = fma(zeros[n], offset, term * unit) if zeros else term * unit, scales[n]
             place.store(0, fma(term, factor, place.load()))
         barrier()
-
-
-def _repeated(words: Pointer, index: int) -> Value:
-    return vector(words.cast("int32")[index].to(I32))
-
-
-def embed(
-    launch: Launch,
-    out: Pointer,
-    ids: Pointer,
-    first: Value,
-    scale: Value,
-    *given: Pointer | Value,
-    encoding: Encoding,
-    add: bool,
-) -> None:
-    gemm.look_up(launch, out, ids, first, scale, Quads.of(encoding, given), add)

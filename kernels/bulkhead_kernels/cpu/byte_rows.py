@@ -9,7 +9,7 @@ times that of the longest weights is under 2**15. By Cauchy and Schwarz the true
 no harm that the sum wraps on the way.
 """
 
-from bulkhead_kernels.cpu.integers import ROUNDER
+from bulkhead_kernels.cpu.functions import ROUNDER
 from bulkhead_kernels.cpu.native.flow import Span, loop, when
 from bulkhead_kernels.cpu.native.launch import Launch
 from bulkhead_kernels.cpu.native.memory import Pointer

@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 
 from bulkhead_kernels.cpu.functions import LOG2_E, exp2, exp2_less, nearest_even
-from bulkhead_kernels.cpu.gemm import TILE_ROWS, accumulate
+from bulkhead_kernels.cpu.gemm import accumulate
 from bulkhead_kernels.cpu.native.flow import as_long_as, loop, unrolled, when
 from bulkhead_kernels.cpu.native.launch import Launch
 from bulkhead_kernels.cpu.native.memory import CACHE_LINE, Pointer, local
@@ -26,6 +26,7 @@ from bulkhead_kernels.cpu.native.values import (
     vector,
 )
 from bulkhead_kernels.cpu.paging import rotate_halves
+from bulkhead_kernels.cpu.tiling import TILE_ROWS
 
 _CHUNK = 8 * TILE_ROWS
 _UNROLL = 2

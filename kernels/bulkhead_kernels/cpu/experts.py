@@ -5,13 +5,11 @@ those rows with one expert: (expert, first row, rows). Row 0 of `bands` holds th
 """
 
 from bulkhead_kernels.cpu.functions import sigmoid
-from bulkhead_kernels.cpu.gemm import TASK_ROWS, multiply_strip
 from bulkhead_kernels.cpu.native.flow import loop, spans, when
 from bulkhead_kernels.cpu.native.launch import Launch
 from bulkhead_kernels.cpu.native.memory import Pointer, local
 from bulkhead_kernels.cpu.native.values import Value, Variable, fma, maximum, minimum, vector
-from bulkhead_kernels.cpu.panels import Panels
-from bulkhead_kernels.operands import Encoding
+from bulkhead_kernels.cpu.tiling import TASK_ROWS
 
 
 def sort(
@@ -52,22 +50,6 @@ def _weight(weights: Pointer, choice: Value) -> Value:
     with when(weights.given):
         weight.set(weights[choice])
     return weight
-
-
-def multiply(
-    launch: Launch,
-    out: Pointer,
-    x: Pointer,
-    bands: Pointer,
-    bias: Pointer,
-    *given: Pointer | Value,
-    encoding: Encoding,
-) -> None:
-    matrix = Panels.of(encoding, given)
-    task = launch.task(bands[0] * matrix.strips)
-    band, strip = bands.row(1 + task // matrix.strips), task % matrix.strips
-    # A missing bias has a stride of 0, and so each of its rows is missing too.
-    multiply_strip(out.row(band[1]), x.row(band[1]), band[2], matrix, band[0], strip, bias.row(band[0]))
 
 
 def clamped_swiglu(

@@ -7,9 +7,10 @@ from bulkhead_kernels.cpu.native.values import F32, I32, Value, fma, intrinsic, 
 from bulkhead_kernels.operands import Activation
 
 LOG2_E = 1 / math.log(2)
+ROUNDER = 1.5 * 2**23
+"""Adding this rounds to an integer, and leaves that integer in the low bits."""
 
-# Adding this rounds to an integer, and leaves that integer's biased exponent in the low bits.
-_ROUNDER = 1.5 * 2**23 + 127
+_EXPONENT_ROUNDER = ROUNDER + 127
 # Fitted on [-0.5, 0.5], to a relative error of 1e-7.
 _EXP2_TERMS = (1.0, 0.693146978, 0.24022242, 0.055507338, 0.00967151833, 0.00132647234)
 # Abramowitz and Stegun, formula 7.1.26.
@@ -27,8 +28,10 @@ def _polynomial(x: Value, terms: tuple[float, ...]) -> Value:
 def exp2(x: Value) -> Value:
     """For x up to 127. It is exactly 1 at 0, and exactly 0 from -127 down."""
     x = maximum(x, -127.0)
-    shifted = x + _ROUNDER
-    return _polynomial(x - (shifted - _ROUNDER), _EXP2_TERMS) * (shifted.bits_as(I32) << 23).bits_as(F32)
+    shifted = x + _EXPONENT_ROUNDER
+    return _polynomial(x - (shifted - _EXPONENT_ROUNDER), _EXP2_TERMS) * (shifted.bits_as(I32) << 23).bits_as(
+        F32
+    )
 
 
 def nearest_even(x: Value) -> Value:
@@ -38,7 +41,7 @@ def nearest_even(x: Value) -> Value:
 
 def exp2_less(x: Value, even: Value) -> Value:
     """`exp2(x - even)` with no rounding of the difference, so another `even` changes only the exponent."""
-    x, rounder = maximum(x, even - 127.0), _ROUNDER - even
+    x, rounder = maximum(x, even - 127.0), _EXPONENT_ROUNDER - even
     shifted = x + rounder
     return _polynomial(x - (shifted - rounder), _EXP2_TERMS) * (shifted.bits_as(I32) << 23).bits_as(F32)
 

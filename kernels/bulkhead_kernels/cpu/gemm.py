@@ -1,13 +1,13 @@
-"""Matrix products and embedding lookups.
+"""Matrix products in float32.
 
 An output is one chain of multiply-adds along the inputs (one chain for each group of a quantized matrix,
 added in order), whatever tile it falls in. So it does not depend on the other rows or on the threads.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from bulkhead_kernels.cpu.native.flow import leave, loop, spans, unrolled, when
+from bulkhead_kernels.cpu.native.flow import loop, unrolled, when
 from bulkhead_kernels.cpu.native.launch import Launch
 from bulkhead_kernels.cpu.native.memory import CACHE_LINE, Pointer, barrier, local
 from bulkhead_kernels.cpu.native.values import (
@@ -22,77 +22,34 @@ from bulkhead_kernels.cpu.native.values import (
     vector,
 )
 from bulkhead_kernels.cpu.panels import STRIP_VECTORS, Panels
+from bulkhead_kernels.cpu.tiling import TILE_ROWS, finish, strip_task
 from bulkhead_kernels.operands import Encoding
-
-STREAMS = 4
-TILE_ROWS = 6
-TASK_ROWS = 16 * TILE_ROWS
 
 _UNROLL = 4
 _SPARE_REGISTERS = 6
 _PREFETCH_BYTES = 1536
 
 
-def linear(
-    launch: Launch, out: Pointer, x: Pointer, bias: Pointer, *given: Pointer | Value, encoding: Encoding
+def multiply(
+    launch: Launch,
+    out: Pointer,
+    x: Pointer,
+    bands: Pointer,
+    bias: Pointer,
+    *given: Pointer | Value,
+    encoding: Encoding,
 ) -> None:
     matrix = Panels.of(encoding, given)
-    with when(launch.tokens.equals(1)):
-        _multiply_one_row(launch, out, x, matrix, bias)
-        leave()
-    first, rows, strip = band_and_strip(launch, matrix)
-    multiply_strip(out.row(first), x.row(first), rows, matrix, value(0), strip, bias)
-
-
-def band_and_strip(launch: Launch, matrix: Panels) -> tuple[Value, Value, Value]:
-    """A task's first row, its number of rows, and its strip."""
-    bands = ceil_div(launch.tokens, TASK_ROWS)
-    task = launch.task(bands * matrix.strips)
-    band = task // matrix.strips
-    first, last = launch.tokens * band // bands, launch.tokens * (band + 1) // bands
-    return first, last - first, task % matrix.strips
-
-
-def _multiply_one_row(launch: Launch, out: Pointer, x: Pointer, matrix: Panels, bias: Pointer) -> None:
-    width = 2 * target().lanes
-    streams, sums = streams_of(launch, ceil_div(matrix.outputs, width)), local(1, STREAMS * width)
-    multiply_panels(sums, x, matrix, [panel for panel, _ in streams])
-    for n, (panel, wanted) in enumerate(streams):
-        with when(wanted):
-            finish(out, sums + n * width, panel * width, width, matrix, bias)
-
-
-def streams_of(launch: Launch, panels: Value, streams: int = STREAMS) -> list[tuple[Value, Value]]:
-    """A task's panels for a single row, each with whether it is more than a repeat of the task's first.
-
-    Only memory's speed counts then, and that is best for a few long streams with no prefetch of ours. So
-    each thread has an equal part of the panels, and a task takes one from each of `streams` pieces of a part.
-    """
-    parts = minimum(launch.threads, ceil_div(panels, streams))
-    length = ceil_div(ceil_div(panels, parts), streams)
-    task = launch.task(parts * length)
-    part = task // length
-    first, stop = panels * part // parts + task % length, panels * (part + 1) // parts
-    with when(first >= stop):
-        leave()
-    wanted = [first + n * length < stop for n in range(streams)]
-    return [(select(inside, first + n * length, first), inside) for n, inside in enumerate(wanted)]
+    member, top, rows, strip = strip_task(
+        launch, out, bands, bias, matrix, lambda sums, panels: multiply_panels(sums, x, matrix, panels)
+    )
+    # A missing bias has a stride of 0, and so each of its rows is missing too.
+    multiply_strip(out.row(top), x.row(top), rows, matrix, member, strip, bias.row(member))
 
 
 def multiply_panels(sums: Pointer, x: Pointer, matrix: Panels, panels: list[Value]) -> None:
     """One row's outputs in these panels, side by side."""
     _tile(sums, [x], matrix, panels)
-
-
-def tiles_of(rows: Value) -> Iterator[tuple[Value, int]]:
-    """Loop over tiles of nearly equal height: each one's first row, and its height as a constant."""
-    tiles = ceil_div(rows, TILE_ROWS)
-    short, taller = rows // tiles, rows % tiles
-    for tile in loop(0, tiles):
-        first, height = tile * short + minimum(tile, taller), select(tile < taller, short + 1, short)
-        for count in range(1, TILE_ROWS + 1):
-            with when(height.equals(count)):
-                yield first, count
 
 
 def multiply_strip(
@@ -120,18 +77,6 @@ def multiply_strip(
                     _tile(sums + part * (width // 2), sources, matrix, panels, (ahead, pace))
         for row in loop(0, height):
             finish(out.row(first + row), sums.row(row), strip * width, width, matrix, bias)
-
-
-def finish(
-    out: Pointer, sums: Pointer, first: Value, width: int, matrix: Panels, bias: Pointer | None
-) -> None:
-    """Store one row's sums as the outputs from `first` on."""
-    for span in spans(minimum(matrix.outputs - first, width)):
-        result = Variable(sums.load(span.start))
-        if bias is not None:
-            with when(bias.given):
-                result.add((bias + first).load(span))
-        (out + first).store(span, result)
 
 
 def _tile(
@@ -186,38 +131,3 @@ def accumulate(totals: list[list[Variable]], factors: list[Pointer], vectors: It
             for total, items in zip(row, held, strict=True):
                 total.set(fma(repeated, items, total))
             barrier()
-
-
-def embed(
-    launch: Launch,
-    out: Pointer,
-    ids: Pointer,
-    first: Value,
-    scale: Value,
-    *given: Pointer | Value,
-    encoding: Encoding,
-    add: bool,
-) -> None:
-    look_up(launch, out, ids, first, scale, Panels.of(encoding, given), add)
-
-
-def look_up(
-    launch: Launch, out: Pointer, ids: Pointer, first: Value, scale: Value, table: Panels, add: bool
-) -> None:
-    lanes = target().lanes
-    for token in launch.rows(table.inputs * 8):
-        output, row = ids[token] - first, out.row(token)
-        held = (output >= 0) & (output < table.outputs)
-        with when(held):
-            panel, lane, upper = output // (2 * lanes), output % lanes, (output & lanes) > 0
-            for group, inputs in table.groups():
-                zeros, scales = table.group_zeros(panel, group), table.group_scales(panel, group)
-                factor = select(upper, scales[1], scales[0])[lane] if scales else 1.0
-                for index in loop(*inputs):
-                    low, high = table.weights(table.start(panel), index, zeros)
-                    item = select(upper, high, low)[lane] * factor * scale
-                    row[index] = row[index] + item if add else item
-        if not add:
-            with when(~held):
-                for span in spans(table.inputs):
-                    row.store(span, 0.0)

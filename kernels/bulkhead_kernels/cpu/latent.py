@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from bulkhead_kernels.cpu.context_parts import PARTS, TASKS_PER_THREAD, ContextParts
 from bulkhead_kernels.cpu.functions import LOG2_E, exp2
-from bulkhead_kernels.cpu.gemm import TASK_ROWS, accumulate, multiply_strip
+from bulkhead_kernels.cpu.gemm import accumulate, multiply_strip
 from bulkhead_kernels.cpu.native import e4m3
 from bulkhead_kernels.cpu.native.flow import leave, loop, spans, unrolled, when
 from bulkhead_kernels.cpu.native.launch import Launch
@@ -36,6 +36,7 @@ from bulkhead_kernels.cpu.native.values import (
 from bulkhead_kernels.cpu.paging import scale_of
 from bulkhead_kernels.cpu.panels import Panels
 from bulkhead_kernels.cpu.rowwise import normalize
+from bulkhead_kernels.cpu.tiling import TASK_ROWS
 from bulkhead_kernels.operands import Encoding
 
 TILE = 6

@@ -7,7 +7,7 @@ floats are bytes, and in nvfp4 each panel's are followed by a float32 for each o
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -156,9 +156,9 @@ class Panels:
     inputs: Value
     group: Value
 
-    @staticmethod
-    def of(encoding: Encoding, given: tuple[Pointer | Value, ...]) -> "Panels":
-        return Panels(encoding, *given)  # type: ignore[arg-type]
+    @classmethod
+    def of(cls, encoding: Encoding, given: tuple[Pointer | Value, ...]) -> Self:
+        return cls(encoding, *given)  # type: ignore[arg-type]
 
     @property
     def is_scaled(self) -> bool:

@@ -34,7 +34,7 @@ from bulkhead_kernels.cpu.native.values import (
     vector,
 )
 from bulkhead_kernels.cpu.panels import STRIP_VECTORS, Panels
-from bulkhead_kernels.operands import Allocate, Encoding, Matrix, Quantized, WeightSpec
+from bulkhead_kernels.operands import Allocate, Matrix, Quantized, WeightSpec
 
 OFFSET = 128
 _LONGEST_RUN = 32
@@ -117,10 +117,6 @@ def _measure(launch: Launch, out: Pointer, rows: Pointer, inputs: Value, *, run:
 
 @dataclass(frozen=True)
 class Quads(Panels):
-    @staticmethod
-    def of(encoding: Encoding, given: tuple[Pointer | Value, ...]) -> "Quads":
-        return Quads(encoding, *given)  # type: ignore[arg-type]
-
     @property
     def panel_bytes(self) -> Value:
         return _padded(self.inputs) * self.step_bytes

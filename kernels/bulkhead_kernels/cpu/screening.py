@@ -13,11 +13,10 @@ import math
 from collections.abc import Callable
 
 from bulkhead_kernels.cpu import gemm
-from bulkhead_kernels.cpu.gemm import STREAMS, TASK_ROWS, streams_of, tiles_of
+from bulkhead_kernels.cpu.functions import ROUNDER
 from bulkhead_kernels.cpu.int16 import gemm as int16_gemm
 from bulkhead_kernels.cpu.int16.layout import Pairs
 from bulkhead_kernels.cpu.int16.rows import RECORD, RUN, round_row, unit_of
-from bulkhead_kernels.cpu.integers import ROUNDER, UNROLL, fetcher
 from bulkhead_kernels.cpu.native.flow import leave, loop, spans, when
 from bulkhead_kernels.cpu.native.launch import Launch
 from bulkhead_kernels.cpu.native.memory import Pointer, barrier, local
@@ -38,6 +37,7 @@ from bulkhead_kernels.cpu.native.values import (
     vector,
 )
 from bulkhead_kernels.cpu.panels import Panels, padded
+from bulkhead_kernels.cpu.tiling import ROUND_PAIRS, STREAMS, TASK_ROWS, fetcher, streams_of, tiles_of
 from bulkhead_kernels.operands import INT16_ENCODINGS, Encoding
 
 FACTS = UNIT, LENGTH, MISS, OFFSET = range(4)
@@ -218,14 +218,14 @@ def _pair_tile(
     """The sums of so many pairs of inputs, for each rounded row and each vector of each panel."""
     lanes = target().lanes
     totals = [[Variable(vector(value(0, I32))) for _ in range(2 * len(starts))] for _ in sources]
-    for first in loop(0, pairs, UNROLL):
+    for first in loop(0, pairs, ROUND_PAIRS):
         if fetch:
             fetch()
-        for pair in (first + n for n in range(UNROLL)):
+        for pair in (first + n for n in range(ROUND_PAIRS)):
             for n, start in enumerate(starts):
                 held = [start.load_pairs((2 * pair + half) * 2 * lanes) for half in range(2)]
                 for row, source in zip(totals, sources, strict=True):
-                    repeated = vector(source.cast("int32")[pair].to(I32))
+                    repeated = source.repeated_word(2 * pair)
                     for total, items in zip(row[2 * n :], held, strict=False):
                         total.set((total + pair_products(repeated, items)).settled())
                     barrier()

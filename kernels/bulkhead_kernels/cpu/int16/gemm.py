@@ -10,11 +10,9 @@ AVX2 has more adders than multipliers, so there tiles use Winograd's identity: a
 import itertools
 from dataclasses import dataclass
 
-from bulkhead_kernels.cpu import gemm
-from bulkhead_kernels.cpu.gemm import TASK_ROWS, band_and_strip, finish, streams_of
 from bulkhead_kernels.cpu.int16.layout import Pairs
 from bulkhead_kernels.cpu.int16.rows import BLOCK, RECORD, RUN, cross_term_of, unit_of
-from bulkhead_kernels.cpu.native.flow import leave, loop, when
+from bulkhead_kernels.cpu.native.flow import loop, when
 from bulkhead_kernels.cpu.native.launch import Launch
 from bulkhead_kernels.cpu.native.memory import CACHE_LINE, Pointer, barrier, local
 from bulkhead_kernels.cpu.native.values import (
@@ -32,6 +30,7 @@ from bulkhead_kernels.cpu.native.values import (
     vector,
 )
 from bulkhead_kernels.cpu.panels import PAIRED_INPUTS, padded
+from bulkhead_kernels.cpu.tiling import TASK_ROWS, finish, strip_task
 from bulkhead_kernels.operands import Encoding
 
 _PREFETCH_BYTES = 2048
@@ -48,22 +47,11 @@ def multiply(
     *given: Pointer | Value,
     encoding: Encoding,
 ) -> None:
-    """With `bands` it is as `experts.multiply`, and without as `gemm.linear`."""
     matrix, lanes = Pairs.of(encoding, given), target().lanes
     width, panels = 2 * lanes, ceil_div(matrix.outputs, 2 * lanes)
-    if bands.dtype == "int32":
-        task = launch.task(bands[0] * matrix.strips)
-        band, strip = bands.row(1 + task // matrix.strips), task % matrix.strips
-        member, top, rows = band[0], band[1], band[2]
-    else:
-        with when(launch.tokens.equals(1)):
-            streams, sums = streams_of(launch, panels, _STREAMS), local(1, _STREAMS * width)
-            multiply_panels(sums, x, matrix, [panel for panel, _ in streams])
-            for n, (panel, wanted) in enumerate(streams):
-                with when(wanted):
-                    finish(out, sums + n * width, panel * width, width, matrix, bias)
-            leave()
-        member, (top, rows, strip) = value(0), band_and_strip(launch, matrix)
+    member, top, rows, strip = strip_task(
+        launch, out, bands, bias, matrix, lambda sums, some: multiply_panels(sums, x, matrix, some), _STREAMS
+    )
     sums, bias = local(TASK_ROWS, width), bias.row(member)
     for within in loop(2 * strip, minimum(2 * strip + 2, panels)):
         panel, first = member * matrix.strips * 2 + within, within * width
@@ -93,7 +81,7 @@ def multiply_panels(sums: Pointer, x: Pointer, matrix: Pairs, panels: list[Value
     for first in loop(0, matrix.inputs, RUN):
         record, totals = x.row(first // RUN), [Variable(vector(value(0, I32))) for _ in columns]
         for at in loop(0, minimum(matrix.inputs - first, RUN), BLOCK):
-            held = [_repeated(record + at, 2 * n) for n in range(BLOCK // 2)]
+            held = [record.repeated_word(at + 2 * n) for n in range(BLOCK // 2)]
             for total, (start, half) in zip(totals, columns, strict=True):
                 block = matrix.block(matrix.planes(start + (first + at) * matrix.step_bytes), half * lanes)
                 for pair, weights in zip(held, block, strict=True):
@@ -183,7 +171,7 @@ def _add(totals: list[list[Variable]], steps: list[Pointer], weights: Pointer) -
     for block in range(2):
         held = [weights.load((2 * block + half) * target().lanes) for half in range(2)]
         for row, source in zip(totals, steps, strict=True):
-            pair = _repeated(source, block * BLOCK)
+            pair = source.repeated_word(block * BLOCK)
             for total, items in zip(row, held, strict=True):
                 total.set((total + pair_products(pair, items)).settled())
             barrier()
@@ -193,7 +181,7 @@ def _add_crosswise(totals: list[list[Variable]], steps: list[Pointer], weights: 
     """As `_add`, and the cross terms on top."""
     held = [weights.load(n * target().lanes) for n in range(4)]
     for row, source in zip(totals, steps, strict=True):
-        a, b = _repeated(source, 0), _repeated(source, BLOCK)
+        a, b = source.repeated_word(), source.repeated_word(BLOCK)
         factors = [(_plus(a, w), _plus(b, v)) for v, w in zip(held[:2], held[2:], strict=True)]
         products = [pair_products(*each).settled() for each in factors]
         for total, product in zip(row, products, strict=True):
@@ -201,22 +189,5 @@ def _add_crosswise(totals: list[list[Variable]], steps: list[Pointer], weights: 
         barrier()
 
 
-def _repeated(steps: Pointer, at: int) -> Value:
-    return vector((steps + at).cast("int32")[0].to(I32))
-
-
 def _plus(a: Value, b: Value) -> Value:
     return (a.recut(I16) + b.recut(I16)).recut(I32).settled()
-
-
-def embed(
-    launch: Launch,
-    out: Pointer,
-    ids: Pointer,
-    first: Value,
-    scale: Value,
-    *given: Pointer | Value,
-    encoding: Encoding,
-    add: bool,
-) -> None:
-    gemm.look_up(launch, out, ids, first, scale, Pairs.of(encoding, given), add)

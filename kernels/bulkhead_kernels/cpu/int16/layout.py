@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.cpu import panels
+from bulkhead_kernels.cpu.functions import ROUNDER
 from bulkhead_kernels.cpu.int16.rows import BLOCK, LARGEST, RUN, WEIGHT_LENGTH, negated_cross_term
-from bulkhead_kernels.cpu.integers import ROUNDER
 from bulkhead_kernels.cpu.native.byte_products import look_up, pair_sums
 from bulkhead_kernels.cpu.native.flow import loop, spans
 from bulkhead_kernels.cpu.native.launch import Launch
@@ -144,10 +144,6 @@ def _store_int12(words: Pointer, steps: Value) -> None:
 
 @dataclass(frozen=True)
 class Pairs(Panels):
-    @staticmethod
-    def of(encoding: Encoding, given: tuple[Pointer | Value, ...]) -> "Pairs":
-        return Pairs(encoding, *given)  # type: ignore[arg-type]
-
     @property
     def step_bytes(self) -> int:
         """In each plane, as are `panel_bytes`."""

@@ -7,7 +7,7 @@ A record holds one run's steps, its unit and its cross term. Records lie as [run
 import math
 from collections.abc import Callable
 
-from bulkhead_kernels.cpu.integers import ROUNDER
+from bulkhead_kernels.cpu.functions import ROUNDER
 from bulkhead_kernels.cpu.native.flow import loop, spans, when
 from bulkhead_kernels.cpu.native.launch import Launch
 from bulkhead_kernels.cpu.native.memory import Pointer, local

@@ -104,6 +104,10 @@ class Pointer:
         stored = Value(builder().load((self + at).ir, typ=shaped(_STORED[self.dtype], 2 * lanes), align=1))
         return Value(builder().bitcast(stored.to(I16).ir, shaped(I32, lanes)))
 
+    def repeated_word(self, at: Operand = 0) -> Value:
+        """The 32 bits that start at this element, in every lane."""
+        return vector((self + at).cast("int32")[0].to(I32))
+
     def store(self, at: Span | Operand, items: Operand) -> None:
         span = at if isinstance(at, Span) else Span(value(at))
         place, stored = (self + span.start).ir, self._narrow(vector(items))

@@ -4,10 +4,12 @@ import torch
 from torch import Tensor
 
 from bulkhead_kernels.cpu import experts as grouped
-from bulkhead_kernels.cpu import gemm, panels, rowwise
+from bulkhead_kernels.cpu import rowwise
 from bulkhead_kernels.cpu.ops.base import CpuOps
+from bulkhead_kernels.cpu.ops.products import Product
 from bulkhead_kernels.cpu.routing import route
 from bulkhead_kernels.cpu.shapes import expect
+from bulkhead_kernels.cpu.tiling import TASK_ROWS
 from bulkhead_kernels.interface.experts import Clamp, ExpertKernels, Experts, Routing
 from bulkhead_kernels.interface.matrices import MatrixKernels
 from bulkhead_kernels.operands import Matrix
@@ -64,25 +66,19 @@ class CpuExpertOps(CpuOps, MatrixKernels, ExpertKernels):
         expect((count, width), experts.down_bias)
         choices, launch = tokens * top_k, self._launch
         places = self._buffer("places", tokens, top_k, dtype=torch.int32)
-        bands = self._buffer("bands", 1 + count + choices // gemm.TASK_ROWS, 3, dtype=torch.int32)
+        bands = self._buffer("bands", 1 + count + choices // TASK_ROWS, 3, dtype=torch.int32)
         # Each stage reads one of two buffers and writes the other.
         inputs, products = self._buffer("even", choices, up.inputs), self._buffer("odd", choices, up.outputs)
         hidden, results = self._buffer("even", choices, inner), self._buffer("odd", choices, width)
         before, after = (weights, None) if experts.weighs_inputs else (None, weights)
 
-        def multiply(out: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None) -> None:
-            if self._layout(matrix.spec) is not panels:
-                return self._multiply_integers(out, x, matrix, bias, tokens, top_k, bands)
-            given = panels.arguments(matrix)
-            launch(grouped.multiply, tokens, out, x, bands, bias, *given, encoding=matrix.spec.encoding)
-
         launch(grouped.sort, tokens, places, bands, chosen, top_k, experts=count)
         launch(grouped.scatter, tokens, inputs, x, places, before, top_k, up.inputs)
-        multiply(products, inputs, experts.up, experts.up_bias)
+        self._multiply(Product(products, inputs, experts.up, experts.up_bias, top_k, bands))
         operands = (hidden, products, inner, top_k)
         if isinstance(rule, Clamp):
             launch(grouped.clamped_swiglu, tokens, *operands, float(rule.limit), float(rule.alpha))
         else:
             launch(rowwise.activate, tokens, *operands, activation=rule, gated=experts.gated)
-        multiply(results, hidden, experts.down, experts.down_bias)
+        self._multiply(Product(results, hidden, experts.down, experts.down_bias, top_k, bands))
         launch(grouped.combine, tokens, out, results, places, after, top_k, width, add=add)

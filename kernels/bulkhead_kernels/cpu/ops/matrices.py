@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from bulkhead_kernels.cpu import byte_gemm, gemm, panels, quads
+from bulkhead_kernels.cpu import embedding, panels
 from bulkhead_kernels.cpu.argmax_index import CpuArgmaxIndex
-from bulkhead_kernels.cpu.int16 import gemm as int16_gemm
-from bulkhead_kernels.cpu.int16 import layout as int16_layout
 from bulkhead_kernels.cpu.ops.base import CpuOps
+from bulkhead_kernels.cpu.ops.products import Product, arithmetic_of
 from bulkhead_kernels.cpu.shapes import expect
 from bulkhead_kernels.interface import ArgmaxIndex
 from bulkhead_kernels.interface.matrices import MatrixKernels
@@ -20,8 +19,6 @@ from bulkhead_kernels.operands import (
     WeightSpec,
 )
 
-_EMBED = {panels: gemm.embed, quads: byte_gemm.embed, int16_layout: int16_gemm.embed}
-
 
 class CpuMatrixOps(CpuOps, MatrixKernels):
     @property
@@ -29,11 +26,10 @@ class CpuMatrixOps(CpuOps, MatrixKernels):
         return self._target.multiplies_pairs
 
     def matrix(self, spec: WeightSpec, allocate: Allocate) -> Matrix:
-        matrix: Matrix = self._layout(spec).lay_out(spec, self._target.lanes, allocate)
-        return matrix
+        return arithmetic_of(spec, self._target).lay_out(spec, self._target.lanes, allocate)
 
     def pack(self, matrix: Matrix, rows: Tensor | Quantized, first: int = 0, member: int = 0) -> None:
-        self._layout(matrix.spec).pack(self._launch, matrix, rows, first, member)
+        arithmetic_of(matrix.spec, self._target).pack(self._launch, matrix, rows, first, member)
 
     def embed(
         self, out: Tensor, table: Matrix, ids: Tensor, first: int = 0, scale: float = 1.0, add: bool = False
@@ -41,17 +37,17 @@ class CpuMatrixOps(CpuOps, MatrixKernels):
         expect((len(out), table.spec.inputs), out)
         expect((len(out),), ids, dtype=torch.int32)
         arguments = (out, ids, first, float(scale), *panels.arguments(table))
-        kernel = _EMBED[self._layout(table.spec)]
-        self._launch(kernel, len(out), *arguments, encoding=table.spec.encoding, add=add)
+        layout: type = arithmetic_of(table.spec, self._target).layout
+        self._launch(
+            embedding.embed, len(out), *arguments, layout=layout, encoding=table.spec.encoding, add=add
+        )
 
     def linear(self, out: Tensor, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> None:
         spec, tokens = matrix.spec, x.shape[0]
         expect((tokens, spec.outputs), out)
         expect((tokens, spec.inputs), x)
         expect((spec.outputs,), bias)
-        if self._layout(spec) is not panels:
-            return self._multiply_integers(out, x, matrix, bias, tokens)
-        self._launch(gemm.linear, tokens, out, x, bias, *panels.arguments(matrix), encoding=spec.encoding)
+        self._multiply(Product(out, x, matrix, bias))
 
     def argmax_index(self, matrix: Matrix, allocate: Allocate) -> ArgmaxIndex | None:
         if matrix.spec.encoding not in (*PLAIN_DTYPES, *INT16_ENCODINGS) or not self._target.multiplies_pairs:
