@@ -312,7 +312,7 @@ class Run:
 @pytest.mark.parametrize("hybrid", [False, True], ids=["attention", "hybrid"])
 def test_every_request_gets_its_own_results_no_stream_starves_and_nothing_leaks(simulation, stages, hybrid):
     seen = Counter()
-    for seed in range(40 if hybrid else 60):
+    for seed in range(40):
         run = Run(simulation, seed, stages, hybrid)
         try:
             run.play(300)

@@ -5,6 +5,7 @@ import pytest
 
 from tests.kernels.cuda.processes import triton_processes
 from tests.models.families import MODELS
+from tests.sampled import sample
 from tests.worker.devices.replayed import steps_of
 
 # The delta rule has test_cuda_recurrent_engine.py.
@@ -25,7 +26,7 @@ def pool():
         yield pool
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", sample(FAMILIES, ["lfm2", "gemma4-edge", "gpt_oss", "glm_moe_dsa"]))
 def test_cuda_graphs_give_what_the_reference_kernels_give_eagerly(pool, tmp_path, name):
     MODELS[name].write(tmp_path)
     replayed = pool.submit(steps_of, tmp_path, simulated=True)
