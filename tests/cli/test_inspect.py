@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -61,6 +62,16 @@ def test_a_draft_model_counts_toward_the_sizes_and_rules_out_a_pipeline(inspect,
         assert drafted[key] == 2 * alone[key]
     assert drafted["gpus"] is None
     assert "does not work in a pipeline" in inspect("--pipeline-parallel-size", "2", *itself)[1]
+
+
+def test_a_draft_model_with_other_token_ids_is_refused(tiny_llama, tmp_path, capsys):
+    draft = shutil.copytree(tiny_llama, tmp_path / "draft")
+    command = ["inspect", str(tiny_llama), "--speculative-config", json.dumps({"model": str(draft)})]
+    assert main(command) == 0
+    path = draft / "tokenizer.json"
+    path.write_text(path.read_text().replace('"a":', '"aa":'))
+    assert main(command) == 1
+    assert "has other token ids: 64 is 'aa' there" in capsys.readouterr().err
 
 
 def test_a_window_bounds_a_sequences_cache(inspect):

@@ -10,6 +10,7 @@ from msgspec import structs
 from bulkhead import hub, values
 from bulkhead.cli.arguments import Parser
 from bulkhead.cli.terminal import show, show_warnings, table
+from bulkhead.engine.inputs.draft_tokenizer import check_token_ids, tokenizer_if_any
 from bulkhead.errors import BulkheadError, InvalidArgument
 from bulkhead.machine import show_bytes
 from bulkhead.settings import Settings, parse_settings
@@ -47,6 +48,8 @@ def main(arguments: list[str]) -> int:
 def _inspect(settings: Settings, gpu_bytes: int) -> dict[str, Any]:
     folder = hub.fetch_metadata(settings)
     draft_folder = hub.fetch_metadata(settings.draft) if settings.draft else None
+    if settings.draft and (tokenizer := tokenizer_if_any(settings)):
+        check_token_ids(tokenizer, settings.draft)
 
     # These import torch, which a mistyped name need not wait for.
     from bulkhead.models import footprint

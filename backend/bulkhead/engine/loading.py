@@ -10,6 +10,7 @@ from bulkhead.engine.core.scheduler import SchedulerConfig
 from bulkhead.engine.core.stats import ModelInfo
 from bulkhead.engine.executors import guarded, in_background
 from bulkhead.engine.inputs.chat.detection import special_markers
+from bulkhead.engine.inputs.draft_tokenizer import check_token_ids
 from bulkhead.engine.inputs.images.loading import load_image_preprocessor
 from bulkhead.engine.inputs.model_fingerprint import (
     ModelFingerprint,
@@ -51,28 +52,6 @@ class LoadedModel:
         self.preprocessor.close()
 
 
-def _check_token_ids(tokenizer: Tokenizer, draft: Settings) -> None:
-    """Added tokens may differ, as they do between a family's releases: that costs only a few drafts."""
-    try:
-        folder = hub.fetch_tokenizer(draft)
-    except NotFound:
-        return
-    if not folder:
-        return
-    other = Tokenizer.load(folder)
-    ids = [
-        at
-        for at in range(min(tokenizer.size, other.size))
-        if at not in tokenizer.added and at not in other.added
-    ]
-    for token, ours, theirs in zip(ids, tokenizer.names(ids), other.names(ids), strict=True):
-        if ours != theirs:
-            raise InvalidArgument(
-                f"the draft model {draft.model} has other token ids: {token} is {values.show(theirs)} there "
-                f"and {values.show(ours)} in the model; name one with the model's tokenizer"
-            )
-
-
 async def load_model(settings: Settings, name: str, supervisor: Supervisor, progress: bool) -> LoadedModel:
     draft = settings.draft
 
@@ -82,7 +61,7 @@ async def load_model(settings: Settings, name: str, supervisor: Supervisor, prog
             found = hub.fetch_tokenizer(settings)
             tokenizer = Tokenizer.load(found) if found else None
             if tokenizer and draft:
-                _check_token_ids(tokenizer, draft)
+                check_token_ids(tokenizer, draft)
             return tokenizer
 
     # Torch is imported meanwhile. No weights are fetched until the ranks have accepted the model.
