@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
-from bulkhead import hub, values
+from bulkhead import hub
 from bulkhead.engine.core.scheduler import SchedulerConfig
 from bulkhead.engine.core.stats import ModelInfo
 from bulkhead.engine.executors import guarded, in_background
@@ -21,7 +21,7 @@ from bulkhead.engine.inputs.model_fingerprint import (
 from bulkhead.engine.inputs.preprocessor import InputPreprocessor
 from bulkhead.engine.inputs.tokenizer import Tokenizer
 from bulkhead.engine.lora.manager import LoraManager
-from bulkhead.errors import BulkheadError, InvalidArgument, NotFound
+from bulkhead.errors import BulkheadError
 from bulkhead.ipc.messages import ModelSizes
 from bulkhead.libraries import explaining_failure
 from bulkhead.settings import Settings
